@@ -1,0 +1,1 @@
+"""Plumbing that the layers above share: URLs, deadlines, batching, threads."""
