@@ -95,6 +95,9 @@ class ArgumentCodec:
             return NO_SECRETS
         hidden: list[Part] = []
         self._sift(data, hidden)
+        for name in self.sensitive.intersection(self.defaults):
+            with suppress(Exception):  # A default needn't be storable.
+                self._sift(to_json({name: self.defaults[name]}), hidden)
         return Secrets(leaves(hidden))
 
     def _sift(self, data: bytes, hidden: list[Part]) -> dict[str, Any]:

@@ -81,7 +81,7 @@ def leaves(hidden: list[Part]) -> Iterator[Any]:
             yield value
             for option in options:
                 cls = option.cls if isinstance(option, shapes.EnumType) else None
-                if cls := cls or _REBUILT.get(type(option)):  # type: ignore[assignment]
+                if cls := cls or _REBUILT.get(type(option)):
                     with suppress(Exception):
                         yield msgspec.convert(value, cls, strict=False)
 

@@ -140,7 +140,8 @@ class ValueCodec:
         try:
             return resolved.decode(data)
         except Exception as error:
-            reason = _reason(error) if resolved.sensitive else text_of(error)
+            # Not even a plain value is quoted: it may have been sensitive when it was pushed.
+            reason = _reason(error)
         raise UndecodableJobError(f"{what or self._what} doesn't fit its annotation: {reason}")
 
 
@@ -191,8 +192,6 @@ def _reason(error: Exception) -> str:
         return "it is nested too deeply, or contains itself"
     if isinstance(error, UnicodeError):
         return "it holds text that isn't valid Unicode"
-    if text.startswith("Only dicts with"):
-        return "it has a key that can't be written as a string"
     if text.startswith("Exceeds the limit"):
         return "it holds an integer with too many digits"
     if not isinstance(error, msgspec.ValidationError):
@@ -200,7 +199,16 @@ def _reason(error: Exception) -> str:
     # With a cause, the text is a validator's own.
     harmless = None if error.__cause__ else _HARMLESS.match(text)
     place = _PLACE.search(text[-200:])
-    return (harmless[0] if harmless else "it failed validation") + (place[0] if place else "")
+    return (harmless[0] if harmless else _invalid(error.__cause__)) + (place[0] if place else "")
+
+
+def _invalid(cause: Any) -> str:
+    if type(cause).__module__.startswith("pydantic_core") and hasattr(cause, "errors"):
+        first = cause.errors()[0]
+        # The location of any other fault may hold the key of a mapping.
+        field = f" {first['loc'][-1]!r}" if first["type"] == "missing" else ""
+        return f"{cause.title} failed validation ({first['type']}{field})"
+    return "it failed validation"
 
 
 def _refuse_non_finite(value: Any, what: str) -> None:
@@ -271,8 +279,9 @@ def _change(sent: Any, received: Any) -> str:
     while pairs:
         sent, received = pairs.pop()
         if type(sent) is type(received):
-            if not isinstance(sent, set | frozenset):
-                pairs += reversed(list(zip(_children(sent), _children(received), strict=False)))
+            before, after = _children(sent), _children(received)
+            if len(before) == len(after) and not isinstance(sent, set | frozenset):
+                pairs += zip(reversed(before), reversed(after), strict=True)
         elif sent != received:
             return (
                 f"would not arrive as it is: {type(sent).__name__} would become "
