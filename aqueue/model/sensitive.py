@@ -27,6 +27,7 @@ _SHORT = 3
 _FEW_PIECES = 256
 
 _NEEDS_NO_ESCAPE = re.compile(r"[A-Za-z0-9_.~-]*")
+_NEEDS_NO_BACKSLASH = re.compile(r"[ !#-&(-\[\]-~]*")  # Printable ASCII but quotes and backslash.
 # pydantic keeps both ends of a long input, which may cut a value anywhere.
 _CUT_INPUT = re.compile(r"(?<=input_value=).{1,30}\.\.\..{1,30}(?=, input_type=)")
 
@@ -85,14 +86,16 @@ def _escapes(text: str) -> set[str]:
     if _NEEDS_NO_ESCAPE.fullmatch(text):
         return {text}
     raw = text.encode(errors="backslashreplace")
+    quoted = {text, quote(raw), quote(raw, safe=""), quote_plus(raw)}
+    if _NEEDS_NO_BACKSLASH.fullmatch(text):
+        return quoted
     forms = {text, json.dumps(text)[1:-1], json.dumps(text, ensure_ascii=False)[1:-1]}
     # A message is often escaped again: KeyError shows the repr of a text that holds a repr.
     for _ in range(2):
         shown = {show(form)[1:-1] for form in forms for show in (repr, ascii)}
         # Whether repr escapes a quote depends on the text around the value.
         forms |= shown | {repr(form + '"')[1:-2] for form in forms}
-    as_bytes = {repr(raw)[2:-1], repr(raw + b'"')[2:-2]}
-    return forms | as_bytes | {quote(raw), quote(raw, safe=""), quote_plus(raw)}
+    return forms | quoted | {repr(raw)[2:-1], repr(raw + b'"')[2:-2]}
 
 
 def _split(form: str) -> list[str]:

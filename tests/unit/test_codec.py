@@ -105,8 +105,10 @@ def round_trip(annotation, value):
     return codec.decode(codec.encode((1, value), {}))["value"]
 
 
-def nested(depth):
-    return functools.reduce(lambda inner, _: [inner], range(depth), [])
+def endless():
+    loop = []
+    loop.append(loop)
+    return loop
 
 
 def whole_chain(error):
@@ -200,7 +202,7 @@ def test_a_time_in_a_repeated_hour_arrives_as_the_same_instant(fold):
         (Any, msgspec.Raw(b'1,"first":2'), "annotation"),
         (Any, msgspec.UNSET, "no JSON form"),
         pytest.param(int, 10**5000, "digits", id="huge"),
-        pytest.param(Any, nested(5000), "too deeply", id="deep"),
+        pytest.param(Any, endless(), "too deeply", id="deep"),
     ],
 )
 def test_what_would_change_is_refused_by_name_and_never_quoted(annotation, value, reason):
@@ -354,7 +356,7 @@ def test_untyped_arguments_are_rebuilt_by_the_receiver():
         msgspec.Raw(b"{"),
         SECRET + "\ud800",
         print,
-        pytest.param(nested(5000), id="deep"),
+        pytest.param(endless(), id="deep"),
     ],
 )
 def test_untyped_arguments_that_would_be_damaged_are_refused(value):
