@@ -20,7 +20,7 @@ ENTRIES = {
     "pgqueuer": Entry("PgQueuer", "pgqueuer", "pgqueuer:PgQueuer", (100, 2000)),
     "taskiq": Entry("Taskiq", "taskiq", "taskiq:for_url", (100, 1000)),
     "saq": Entry("SAQ", "saq", "saq:Saq", jobs=5000),
-    "huey": Entry("huey", "huey", "huey:Huey", (4,), jobs=5000),
+    "huey": Entry("huey", "huey", "huey:Huey", (1, 4), jobs=5000),
     "dramatiq": Entry(
         "Dramatiq", "dramatiq", "dramatiq:Dramatiq", (8,), jobs=5000, equally_durable=False
     ),
