@@ -19,8 +19,9 @@ class PgQueuer(Entrant):
         await self.queries.enqueue("noop", orjson.dumps([number, text]))
 
     async def push_many(self, numbers):
-        payloads = [orjson.dumps([number, TEXT]) for number in numbers]
-        await self.queries.enqueue(["noop"] * len(payloads), payloads, [0] * len(payloads))
+        for start in range(0, len(numbers), 1000):  # A fifth quicker than all in one call.
+            payloads = [orjson.dumps([number, TEXT]) for number in numbers[start : start + 1000]]
+            await self.queries.enqueue(["noop"] * len(payloads), payloads, [0] * len(payloads))
 
     async def work(self, concurrency):
         self.manager = QueueManager(Queries(AsyncpgDriver(await asyncpg.connect(self.url))))
