@@ -1,6 +1,7 @@
 """Listings and figures, gathered in steps so that no script holds up the server."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from aqueue.backends.redis.link import Link
 from aqueue.backends.redis.stored import Entry, State, read_runs
@@ -22,7 +23,7 @@ async def count_jobs(link: Link, queues: Sequence[str]) -> dict[str, Stats]:
         for queue, row in zip(some, await link.run("counts", some), strict=True):
             if any(row):
                 age = await _longest_wait(link, queue) if row[-1] else 0.0
-                counts[queue] = Stats(*[*row, age])
+                counts[queue] = replace(Stats(*row), oldest_ready_age=age)
     return counts
 
 
@@ -60,12 +61,11 @@ async def list_by_status(
 
 
 async def count_finished(link: Link, edges: Sequence[float]) -> list[dict[Status, int]]:
-    steps: list[dict[Status, int]] = [{} for _ in edges[1:]]
+    steps: list[dict[Status, int]] = [dict.fromkeys(FINISHED, 0) for _ in edges[1:]]
     for queue in await names_in(link, "queues"):
         for status, row in zip(FINISHED, await link.run("throughput", queue, edges), strict=True):
             for step, count in zip(steps, row, strict=False):
-                if count:
-                    step[status] = step.get(status, 0) + count
+                step[status] += count
     return steps
 
 

@@ -104,7 +104,7 @@ class Link:
     async def _connect(self, address: Address) -> Wire:
         wire = Wire(self.settings, address)
         try:
-            await wire.connect()
+            await wire.open()
         except RedisError as error:
             problem = translate(error, self.settings, connected=False)
         except BaseException:

@@ -50,7 +50,7 @@ class Primary:
             wire = Wire(self._settings, guide, to_sentinel=self._variant == "sentinel")
             try:
                 async with asyncio.timeout(url.timeout / 5):
-                    await wire.connect()
+                    await wire.open()
                     ask = self._ask_sentinel if self._variant == "sentinel" else self._ask_node
                     return await ask(wire)
             except RedisError as error:

@@ -24,7 +24,7 @@ from aqueue.model.errors import (
 )
 from aqueue.model.text import printable
 
-Command = tuple[str | bytes | int, ...]
+Command = tuple[Any, ...]
 
 _PASSING = ("READONLY", "MOVED", "ASK", "TRYAGAIN", "CLUSTERDOWN", "MASTERDOWN", "LOADING", "BUSY")
 
@@ -49,6 +49,9 @@ class Wire(Connection):
 
     def _connection_arguments(self) -> Mapping[str, Any]:
         return {**super()._connection_arguments(), "ssl": self._tls}
+
+    async def open(self) -> None:
+        await self.connect()  # type: ignore[no-untyped-call]
 
     async def send(self, command: Command) -> None:
         await self.send_packed_command(pack_command(command), check_health=False)

@@ -3,14 +3,13 @@
 function operations.cancel(id, history_bounds)
   local run = load({id})[1]
   local status = run and run.state.status
+  if status ~= 'pending' and status ~= 'in_progress' then return 0 end
+  run.state.cancel_requested = true
   if status == 'pending' then
     leave(run)
     enter_history(run, 'cancelled')
-  elseif status == 'in_progress' then
-    run.state.cancel_requested = true
-    save(run)
   else
-    return 0
+    save(run)
   end
   commit()
   trim_history(history_bounds, STEP)

@@ -12,7 +12,8 @@ local function apply(run, status, delay, message, refund, died, result, keep_com
   elseif state.cancel_requested then
     enter_history(run, 'cancelled')
   else
-    state.due = now + delay
+    -- A job that is just handed back keeps its place in line.
+    if delay > 0 or not refund then state.due = now + delay end
     enter_pending(run)
   end
 end
