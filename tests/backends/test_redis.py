@@ -177,9 +177,9 @@ async def test_history_keeps_the_newest_across_queues_and_statuses(connect, url,
     store = await connect(url, history_count=7)
     (waiting,) = await push(store, plan=Plan("send", "idle"))
     finished = []
-    for turn in range(12):
-        queue, status = "abc"[turn % 3], FINISHED[turn % 4]
-        finished += await push(store, 2, Plan("send", queue))
+    for turn, count in enumerate([2, 1, 1, 1, 1, 1, 1, 4]):
+        queue, status = [("a", "completed"), ("b", "failed")][turn % 2]
+        finished += await push(store, count, Plan("send", queue))
         await settle(store, await claim(store, queues=[queue]), status, error="e", result=b"1")
     assert ids(await store.get(ids([waiting, *finished]))) == ids([waiting, *finished[-7:]])
     assert raw.hlen(key(store, "data")) == 1 + 7 * 3

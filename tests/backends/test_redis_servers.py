@@ -14,7 +14,7 @@ from aqueue.model.ids import new_job_id, new_token
 from aqueue.model.job import Job, Plan
 from aqueue.support.calls import persist
 from tests.backends.test_redis import PLAN, claim, connect, hold, ids, push, settle, stats
-from tests.servers import free_port, missing
+from tests.servers import free_port, missing, wait_until
 
 __all__ = ["connect"]
 
@@ -212,3 +212,21 @@ async def test_a_slot_that_moves_takes_no_half_of_a_push(connect, own_server):
         node.execute("CLUSTER", "SETSLOT", slot, "NODE", new_id)
     await persist(lambda repeated: store.push(late, repeated=repeated), 20, "the cluster")
     assert ids(await claim(store)) == ids(jobs + late)
+
+
+async def test_a_replaced_primary_is_left_before_it_knows(connect, own_server):
+    group = own_server("redis-sentinel")
+    old, new = group.primary, group.replica
+    store = await connect(f"redis+sentinel://127.0.0.1:{free_port()},{group.url.split('//')[1]}/2")
+    await push(store)
+    old.execute("ACL", "SETUSER", "default", "-replicaof", "-slaveof")  # It never learns.
+    await asyncio.to_thread(wait_until, group._begin_failover, "a failover to begin")
+    await asyncio.to_thread(wait_until, lambda: group.primary is new, "the promotion")
+
+    promoted = await connect(new.url, db=2)
+    async with asyncio.timeout(30):
+        while not await promoted.get(ids(await push(store))):
+            await asyncio.sleep(0.05)
+    assert old.info("replication")["role"] == "master"
+    with pytest.raises(ConfigurationError, match="no such service"):
+        await connect(f"{group.url}-other")
