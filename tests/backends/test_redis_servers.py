@@ -19,8 +19,7 @@ from tests.servers import free_port, missing, wait_until
 __all__ = ["connect"]
 
 
-async def use_every_operation(store, jobs):
-    """All that a worker and an operator do, short of pushing. `jobs` are at least three."""
+async def be_woken(store):
     woken = asyncio.Event()
     watching = asyncio.create_task(store.watch(["default"], 1, woken.set))
     await asyncio.wait_for(woken.wait(), 20)
@@ -31,6 +30,9 @@ async def use_every_operation(store, jobs):
     watching.cancel()
     await asyncio.wait([watching])
 
+
+async def use_every_operation(store, jobs):
+    """All that a worker and an operator do, but push and watch. `jobs` are at least three."""
     first, second = await claim(store, 2)
     assert await store.renew([first], 120) == []
     await store.save_progress([(first, b"half")])
@@ -79,6 +81,8 @@ async def test_a_full_server_refuses_pushes_whole_and_still_drains(connect, own_
     assert not isinstance(caught.value, UnavailableError)
     assert sorted(server.execute("KEYS", "*")) == before
     assert await store.get(ids(refused)) == []
+    with pytest.raises((TransientError, TimeoutError)):  # Redis 8 refuses; that must not be fatal.
+        await asyncio.wait_for(store.watch(["default"], 1, lambda: None), 0.1)
     await use_every_operation(store, jobs)
 
 
@@ -142,6 +146,7 @@ async def test_the_documented_privileges_are_enough(connect, own_server):
     jobs = await push(store, 3)
     assert await store.push(jobs, repeated=True) == {}
     assert await store.requeue(jobs) == {}
+    await be_woken(store)
     await use_every_operation(store, jobs)
     assert await store.prune(await store.now(), "completed", 10) == 2
     assert await store.clear("default", 10) == 0
@@ -184,6 +189,7 @@ async def test_a_cluster_serves_a_prefix_on_any_node(connect, servers):
     cluster = servers["redis-cluster"]
     for prefix in "abc":  # Their slots are on three different nodes.
         store = await connect(cluster.url, prefix=prefix)
+        await be_woken(store)
         await use_every_operation(store, await push(store, 3))
     assert all(node.execute("KEYS", "{[abc]}:meta") for node in cluster.nodes)
     with pytest.raises(ConfigurationError, match=r"use redis\+cluster://"):

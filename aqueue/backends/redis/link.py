@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import msgspec
-from redis.exceptions import NoScriptError, RedisError
+from redis.exceptions import NoScriptError, OutOfMemoryError, RedisError
 
 from aqueue.backends.redis.primary import Primary
 from aqueue.backends.redis.scripts import SCRIPTS
@@ -64,6 +64,8 @@ class Link:
             await wire.send(("SSUBSCRIBE", *channels))
             await self._relay(wire, wake)
             problem: AqueueError = TransientError(f"{self.settings.url} stopped sending wake-ups")
+        except OutOfMemoryError:  # Redis 8 refuses it. The worker polls, and so makes room.
+            problem = TransientError(f"{self.settings.url} is too full to send wake-ups")
         except RedisError as error:
             problem = translate(error, self.settings, connected=True)
         finally:
