@@ -1,4 +1,4 @@
-"""Links to the SQL databases, and their migrations. Both the queue and the failed store use them."""
+"""Links to the SQL databases, and their migrations. The queue and the failed store use them."""
 
 from aqueue.db.link import Link
 from aqueue.support.drivers import load

@@ -62,6 +62,10 @@ class JobFailedError(AqueueError):
     """The job ended without a result."""
 
 
+class ResultTimeoutError(AqueueError, TimeoutError):
+    """The job hadn't finished when `result` stopped waiting for it."""
+
+
 class WorkerStuckError(AqueueError):
     """Every slot holds a handler that was told to stop and hasn't."""
 

@@ -8,6 +8,17 @@ from aqueue.model.job import Status
 
 
 @dataclass(frozen=True, slots=True)
+class BackendInfo:
+    #: Such as "PostgreSQL".
+    title: str
+    #: Its URL, without credentials or options.
+    address: str
+    #: False on the brokers, whose jobs can't be listed, looked up, cancelled or paused.
+    keeps_history: bool
+    clears_delayed: bool
+
+
+@dataclass(frozen=True, slots=True)
 class Progress:
     done: float
     total: float | None
@@ -57,6 +68,8 @@ class FailedJob:
     failed_at: datetime
     expires_at: datetime | None
     metadata: dict[str, str]
+    #: Its place in the order of records, so that paging goes on even if it is forgotten.
+    _cursor: tuple[float, int] = field(repr=False, compare=False)
 
 
 @dataclass(frozen=True, slots=True)

@@ -72,16 +72,17 @@ async def cancel_and_wait(*tasks: "asyncio.Future[object] | None") -> None:
 
 
 class Signal:
-    """An event that one task waits for with a time limit, and that is reset by waking it."""
+    """An event that can be waited for with a time limit, and that is reset by waking a waiter."""
 
     def __init__(self) -> None:
         self._is_set = False
-        self._waiter: asyncio.Future[None] | None = None
+        self._waiters: list[asyncio.Future[None]] = []
 
     def set(self) -> None:
         self._is_set = True
-        if self._waiter is not None and not self._waiter.done():
-            self._waiter.set_result(None)
+        while self._waiters:
+            if not (waiter := self._waiters.pop()).done():
+                waiter.set_result(None)
 
     def clear(self) -> None:
         self._is_set = False
@@ -89,12 +90,11 @@ class Signal:
     async def wait(self, seconds: float | None = None) -> None:
         if not self._is_set:
             loop = asyncio.get_running_loop()
-            self._waiter = loop.create_future()
+            self._waiters.append(waiter := loop.create_future())
             timer = None if seconds is None else loop.call_later(seconds, self.set)
             try:
-                await self._waiter
+                await waiter
             finally:
-                self._waiter = None
                 if timer is not None:
                     timer.cancel()
         self._is_set = False

@@ -1,6 +1,7 @@
 """Connection URLs. Nothing here ever shows a password, in an error or a `repr`."""
 
 import math
+import os
 from collections.abc import Collection
 from dataclasses import dataclass
 from urllib.parse import parse_qsl, unquote, urlsplit
@@ -40,7 +41,7 @@ class Url:
     username: str | None
     password: str | None
     hosts: tuple[tuple[str, int | None], ...]
-    #: Without its first slash.
+    #: Without its first slash. For SQLite it is absolute, so that a later `chdir` changes nothing.
     path: str
     options: dict[str, str]
 
@@ -105,13 +106,18 @@ def _split(kind: str, scheme: str, variant: str, rest: str) -> Url:
     if kind != "sqlite" and (parts.fragment or "@" in parts.path + parts.query):
         raise ValueError  # Part of a password would be taken for a host, and shown.
     addresses = [urlsplit(f"//{host}") for host in parts.netloc.rpartition("@")[2].split(",")]
+    path = unquote(parts.path.removeprefix("/"))
+    if kind == "sqlite" and path not in ("", ":memory:"):
+        path = os.path.abspath(os.path.expanduser(path))  # noqa: PTH100, PTH111
     return Url(
         kind=kind,
         scheme=scheme,
         variant=variant,
         username=unquote(parts.username) if parts.username else None,
         password=unquote(parts.password) if parts.password else None,
-        hosts=tuple((unquote(at.hostname or "localhost"), at.port) for at in addresses if at.netloc),
-        path=unquote(parts.path.removeprefix("/")),
+        hosts=tuple(
+            (unquote(at.hostname or "localhost"), at.port) for at in addresses if at.netloc
+        ),
+        path=path,
         options=dict(parse_qsl(parts.query)),
     )

@@ -1,0 +1,1 @@
+"""`JobQueue`, jobs and references to them: a thin, typed face over the runtime."""

@@ -1,0 +1,148 @@
+"""Looking at jobs in a table, and deleting old ones."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+from aqueue.backends.sql.leases import SqlLeases
+from aqueue.backends.sql.statements import CLAIM_ORDER, IN_TIME, where
+from aqueue.db.link import Session, clock
+from aqueue.model.job import FINISHED, Status, StoredJob
+from aqueue.model.records import Stats
+
+#: In the order of `StoredJob`'s fields.
+_STORED = """
+    id, name, queue,
+    CASE WHEN state IN ('ready', 'scheduled', 'held') THEN 'pending' ELSE state END,
+    attempts, args, options, worker_retry, error, result, progress,
+    run_at, expires_at, created_at, finished_at
+"""
+_UNPAUSED = "queue NOT IN (SELECT queue FROM aqueue_paused)"
+_CLAIMABLE = f"run_at <= :now AND {IN_TIME}"
+
+# Each state has an index of its own, and these are their orders.
+_PENDING_ORDERS = {
+    "ready": f"queue, {CLAIM_ORDER}",
+    "scheduled": "run_at",
+    "held": f"gate, {CLAIM_ORDER}",
+}
+_FINISHED = "state = :status AND finished_at IS NOT NULL"
+
+
+class SqlHistory(SqlLeases):
+    async def get(self, ids: Sequence[str]) -> list[StoredJob]:
+        return await self._select("id IN :ids", ids=ids)
+
+    async def ready(self, queue: str | None, limit: int) -> list[StoredJob]:
+        def first(state: str) -> str:
+            return f"""SELECT * FROM (
+                SELECT id, priority, run_at FROM aqueue_jobs
+                WHERE state = '{state}' AND {_CLAIMABLE} AND {_UNPAUSED}{where(queue=queue)}
+                ORDER BY {CLAIM_ORDER} LIMIT :limit
+            ) AS {state}_jobs"""
+
+        rows = await self.link.fetch(
+            f"{first('ready')} UNION ALL {first('scheduled')} ORDER BY {CLAIM_ORDER} LIMIT :limit",
+            queue=queue,
+            limit=limit,
+        )
+        if not rows:
+            return []
+        return await self._select(
+            f"id IN :ids ORDER BY {CLAIM_ORDER}", ids=[row[0] for row in rows]
+        )
+
+    async def history(
+        self, status: Status, queue: str | None, name: str | None, limit: int
+    ) -> list[StoredJob]:
+        if status == "pending":
+            parts = [(f"state = '{state}'", order) for state, order in _PENDING_ORDERS.items()]
+        elif status == "in_progress":
+            parts = [("state = 'in_progress'", "lease_until")]
+        else:
+            parts = [(_FINISHED, "finished_at DESC, queue DESC, id DESC")]
+        jobs: list[StoredJob] = []
+        for which, order in parts:
+            jobs += await self._select(
+                f"{which}{where(queue=queue, name=name)} ORDER BY {order} LIMIT :limit",
+                status=status,
+                queue=queue,
+                name=name,
+                limit=limit - len(jobs),
+            )
+        return jobs
+
+    async def counts(self, queues: Sequence[str], *, only: bool) -> dict[str, Stats]:
+        chosen = " AND queue IN :queues" if only else ""
+        claimable = f"CASE WHEN {_CLAIMABLE} AND state <> 'held' AND {_UNPAUSED} THEN run_at END"
+        parts = [
+            f"SELECT queue, 'pending', count(*), count({claimable}), min({claimable}) "
+            f"FROM aqueue_jobs WHERE state = '{state}'{chosen} GROUP BY queue"
+            for state in _PENDING_ORDERS
+        ] + [
+            f"SELECT queue, '{state}', count(*), 0, NULL FROM aqueue_jobs WHERE state = '{state}'"
+            f"{' AND finished_at IS NOT NULL' if state in FINISHED else ''}{chosen} GROUP BY queue"
+            for state in ("in_progress", *FINISHED)
+        ]
+
+        async def count(session: Session) -> dict[str, Stats]:
+            # One statement is one snapshot, so a job that moves meanwhile is counted once.
+            rows = await session.fetch(" UNION ALL ".join(parts), queues=queues)
+            now = await clock(session)
+            totals: dict[str, Counter[str]] = defaultdict(Counter)
+            ages: dict[str, float] = defaultdict(float)
+            for queue, status, jobs, ready, oldest in rows:
+                totals[queue].update({status: jobs, "ready": ready})
+                if oldest is not None:
+                    ages[queue] = max(ages[queue], now - oldest)
+            return {
+                queue: Stats(**figures, oldest_ready_age=ages[queue])
+                for queue, figures in totals.items()
+            }
+
+        return await self.link.run(count)
+
+    async def throughput(self, start: float, step: float, steps: int) -> list[dict[Status, int]]:
+        counts = ", ".join(
+            f"(SELECT count(*) FROM aqueue_jobs WHERE state = '{status}' "
+            "AND finished_at >= :start AND finished_at < :end)"
+            for status in FINISHED
+        )
+
+        async def count(session: Session) -> list[dict[Status, int]]:
+            intervals = []
+            for begin in (start + step * index for index in range(steps)):
+                rows = await session.fetch(f"SELECT {counts}", start=begin, end=begin + step)
+                intervals.append(dict(zip(FINISHED, rows[0], strict=True)))
+            return intervals
+
+        return await self.link.run(count)
+
+    async def prune(self, before: float, status: Status, limit: int) -> int:
+        which = f"{_FINISHED} AND finished_at < :before ORDER BY finished_at"
+        return await self._delete_first(which, limit, status=status, before=before)
+
+    async def clear(self, queue: str, limit: int) -> int:
+        cleared = 0
+        for state in _PENDING_ORDERS:
+            which = f"state = '{state}' AND queue = :queue"
+            cleared += await self._delete_first(which, limit - cleared, queue=queue)
+        return cleared
+
+    async def _delete_first(self, which: str, limit: int, **values: Any) -> int:
+        async def delete(session: Session) -> int:
+            rows = await session.fetch(
+                f"SELECT id FROM aqueue_jobs WHERE {which} LIMIT :limit FOR UPDATE SKIP LOCKED",
+                limit=limit,
+                **values,
+            )
+            if not rows:
+                return 0
+            ids = [row[0] for row in rows]
+            return await session.execute("DELETE FROM aqueue_jobs WHERE id IN :ids", ids=ids)
+
+        return await self.link.transact(delete) if limit else 0
+
+    async def _select(self, which: str, **values: Any) -> list[StoredJob]:
+        rows = await self.link.fetch(f"SELECT {_STORED} FROM aqueue_jobs WHERE {which}", **values)
+        return [StoredJob(*row) for row in rows]

@@ -1,0 +1,156 @@
+"""Jobs in PostgreSQL: a push, a claim and a settle are one round trip each."""
+
+from collections.abc import Callable, Iterable, Sequence
+from itertools import accumulate
+from typing import TypeVar
+
+import msgspec
+
+from aqueue.backends.base import Claimed, ClaimRequest
+from aqueue.backends.sql.base import SqlBackend
+from aqueue.backends.sql.leases import DUE, NEXT_DUE
+from aqueue.backends.sql.postgres_wakeups import Wakeups
+from aqueue.backends.sql.statements import (
+    CLAIM,
+    CLAIM_ORDER,
+    DELIVERY,
+    IN_TIME,
+    LEASED,
+    Change,
+    Ending,
+    by_plan,
+    end_lease,
+    insert_jobs,
+)
+from aqueue.db.link import Session, Work
+from aqueue.db.postgres import PostgresLink
+from aqueue.model.job import Delivery, Job, Plan
+from aqueue.support.urls import Url
+
+T = TypeVar("T")
+
+# Each plan is sent once, with the range of `:ids` and `:args` that follows it.
+INSERT = f"""
+    {insert_jobs(job_id="job.id", args="job.args", plan="plan.")}
+    FROM unnest(
+        :name::text[], :queue::text[], :options::bytea[], :priority::int[], :run_at::float8[],
+        :delay::float8[], :expires_at::float8[], :expires_in::float8[], :scheduled_for::float8[],
+        :unique_slot::text[], :unique_waiting::bool[], :first::int[], :last::int[]
+    ) AS plan({", ".join(Plan.__struct_fields__)}, first, last),
+    LATERAL (
+        SELECT unnest((:ids::text[])[plan.first : plan.last]) AS id,
+            unnest((:args::bytea[])[plan.first : plan.last]) AS args
+    ) AS job
+"""
+
+# MATERIALIZED, or the planner may rerun the pick and lease more jobs than were asked for. The
+# lateral join stops at the limit, so a later queue is read only if the earlier ones ran out.
+# While scheduled jobs are due nothing is picked, since one of them may have to go first.
+# The last row is no job: it carries the clock and the next due time.
+_CLAIM = f"""
+    WITH clock AS MATERIALIZED (SELECT :now AS moment, ({NEXT_DUE}) AS next_due),
+    picked AS MATERIALIZED (
+        SELECT job.ctid AS place, row_number() OVER () AS turn
+        FROM unnest(:queues::text[]) AS served(name), LATERAL (
+            SELECT ctid FROM aqueue_jobs
+            WHERE state = 'ready' AND queue = served.name AND {IN_TIME}
+                AND NOT EXISTS (SELECT FROM aqueue_paused WHERE queue = served.name)
+            ORDER BY {CLAIM_ORDER} LIMIT :limit FOR UPDATE SKIP LOCKED
+        ) AS job
+        WHERE :promoted OR NOT EXISTS (SELECT FROM clock WHERE next_due <= moment)
+        LIMIT :limit
+    ),
+    claimed AS (
+        UPDATE aqueue_jobs SET {CLAIM} FROM picked WHERE ctid = picked.place
+        RETURNING turn, {DELIVERY.format(attempt="attempts")}
+    )
+    (SELECT {DELIVERY.format(attempt="attempts")} FROM claimed ORDER BY turn)
+    UNION ALL
+    SELECT NULL, NULL, NULL, NULL, NULL, NULL, moment, next_due, NULL, NULL, NULL FROM clock
+"""
+
+_PROMOTE = f"""
+    WITH due AS MATERIALIZED ({DUE})
+    UPDATE aqueue_jobs SET state = 'ready' FROM due WHERE aqueue_jobs.id = due.id
+"""
+
+_END_LEASES = f"""
+    UPDATE aqueue_jobs SET {end_lease("ending.")}
+    FROM unnest(
+        :ids::text[], :tokens::bigint[], :next_state::text[], :waits::bool[], :delay::float8[],
+        :refund::int[], :next_error::text[], :next_died::bool[], :next_result::bytea[],
+        :next_gate::text[]
+    ) AS ending(job_id, job_token, {", ".join(Change._fields)})
+    WHERE id = ending.job_id AND token = ending.job_token AND {LEASED}
+"""
+
+
+class PostgresBackend(SqlBackend):
+    title = "PostgreSQL"
+    link: PostgresLink
+
+    def __init__(self, url: Url, *, create: bool) -> None:
+        super().__init__(url, create=create)
+        self._wakeups = Wakeups(self.link)
+
+    async def close(self) -> None:
+        try:
+            await self._wakeups.close()
+        finally:
+            await super().close()
+
+    async def prepare(self, queues: Sequence[str]) -> list[str]:
+        rows = await self.link.fetch(
+            "SELECT name FROM unnest(ARRAY['fsync', 'synchronous_commit']) AS name "
+            "WHERE current_setting(name) = 'off'"
+        )
+        return [f"{row[0]} is off, so a crash can lose jobs that were pushed" for row in rows]
+
+    async def write(self, work: Work[T]) -> T:
+        return await self.link.run(work)
+
+    def announce(self, queues: Iterable[str] | None) -> None:
+        self._wakeups.send(queues)
+
+    async def watch(self, queues: Sequence[str], slots: int, wake: Callable[[], None]) -> None:
+        await self._wakeups.listen(queues, wake)
+
+    async def insert(self, session: Session, jobs: Sequence[Job], *, skip_conflicts: bool) -> None:
+        plans, groups = zip(*by_plan(jobs), strict=True)
+        ends = list(accumulate(map(len, groups), initial=0))
+        columns = zip(*map(msgspec.structs.astuple, plans), strict=True)
+        await session.execute(
+            f"{INSERT} ON CONFLICT DO NOTHING" if skip_conflicts else INSERT,
+            ids=[job.id for group in groups for job in group],
+            args=[job.args for group in groups for job in group],
+            first=[end + 1 for end in ends[:-1]],
+            last=ends[1:],
+            **dict(zip(Plan.__struct_fields__, map(list, columns), strict=True)),
+        )
+
+    async def claim(self, request: ClaimRequest) -> Claimed:
+        token, retry = request.token, request.worker_retry
+
+        async def claim(session: Session, promoted: bool = False) -> Claimed:
+            *rows, clock = await session.fetch(
+                _CLAIM,
+                queues=request.queues,
+                limit=request.limit,
+                token=token,
+                lease=request.lease,
+                worker_retry=retry,
+                promoted=promoted,
+            )
+            now, next_due = clock[6:8]
+            if next_due is not None and next_due <= now and not promoted:
+                await session.execute(_PROMOTE)
+                return await claim(session, promoted=True)
+            deliveries = [Delivery(token, now, retry, *row) for row in rows]
+            return Claimed(deliveries, None if next_due is None else next_due - now)
+
+        return await self.link.run(claim)
+
+    async def end_leases(self, session: Session, endings: Sequence[Ending]) -> int:
+        ids, tokens, changes = zip(*endings, strict=True)
+        columns = dict(zip(Change._fields, zip(*changes, strict=True), strict=True))
+        return await session.execute(_END_LEASES, ids=ids, tokens=tokens, **columns)

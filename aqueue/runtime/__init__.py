@@ -1,0 +1,1 @@
+"""One job's life, written once for every backend."""

@@ -1,0 +1,45 @@
+"""A registered job: its handler, and all that is worked out once at registration."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from aqueue.model.codec import ArgumentCodec, load_args, result_codec
+from aqueue.model.limits import Limit
+from aqueue.model.names import check_name
+from aqueue.model.options import PushOptions, make_plan, unpack_options
+
+
+class Definition:
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        name: str,
+        options: PushOptions,
+        limits: Sequence[Limit] = (),
+    ) -> None:
+        if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+            raise TypeError(f"job {name} is a generator, so calling it would run none of its code")
+        self.function = function
+        self.name = check_name(name)
+        self.options = options
+        self.plan = make_plan(name, options)
+        self.timeout = unpack_options(self.plan.options).timeout
+        self.is_async = inspect.iscoroutinefunction(function)
+        self.codec = ArgumentCodec(function, name)
+        self.results = result_codec(function)
+        for limit in limits:
+            if not isinstance(limit, Limit):
+                raise TypeError(
+                    "limit takes a Limit, such as Limit(concurrent=2), or a list of them"
+                )
+            if limit.key is not None and limit.key not in self.codec.parameters:
+                raise ValueError(
+                    f"the limit's key {limit.key!r} is not a parameter of {name}, which has: "
+                    f"{', '.join(self.codec.parameters) or 'none'}"
+                )
+        self.rules = [rule for limit in limits for rule in limit.rules(name)]
+
+    def gate_keys(self, args: bytes) -> list[str]:
+        arguments = self.codec.defaults | load_args(args)
+        return list({rule.gate_key(arguments): None for rule in self.rules})

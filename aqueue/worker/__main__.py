@@ -1,0 +1,3 @@
+from aqueue.worker.command import main
+
+main(prog_name="python -m aqueue.worker")
