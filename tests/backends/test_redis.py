@@ -248,7 +248,7 @@ async def test_a_cancelled_call_leaves_no_reply_for_the_next(connect, url, proxy
 
 
 async def test_watch_notices_a_link_that_went_silent(connect, url, proxy):
-    store = await connect(proxy.through(url), timeout=0.2)
+    store = await connect(proxy.through(url), timeout=1)
     woken = asyncio.Event()
     watching = asyncio.create_task(store.watch(["default"], 1, woken.set))
     await woken.wait()

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Sequence
+from time import monotonic
 from typing import Any
 
 import msgspec
@@ -81,18 +82,22 @@ class Link:
 
     async def _relay(self, wire: Wire, wake: Callable[[], None]) -> None:
         """Returns if the server falls silent, or no longer has the channels."""
-        pinged = False
-        while True:
-            message = await wire.read_response(timeout=self.settings.url.timeout)
-            if message is None:
-                if pinged or wire.address != await self._primary.address():
+        # A server is pinged after half the timeout of silence, and has the other half to answer.
+        timeout = self.settings.url.timeout
+        heard, pinged = monotonic(), False
+        while wire.address == await self._primary.address():
+            message = await wire.read_response(timeout=min(timeout / 2, 1.0))
+            if message is not None:
+                heard, pinged = monotonic(), False
+                if message[0] == b"sunsubscribe":
+                    return
+                if message[0] in (b"smessage", b"ssubscribe"):
+                    wake()
+            elif monotonic() - heard >= timeout / 2:
+                if pinged:
                     return
                 await wire.send(("PING",))
-            elif message[0] == b"sunsubscribe":
-                return
-            elif message[0] in (b"smessage", b"ssubscribe"):
-                wake()
-            pinged = message is None
+                heard, pinged = monotonic(), True
 
     async def _take(self) -> Wire:
         address = await self._primary.address()
