@@ -2,6 +2,7 @@
 
 import json
 import logging
+from collections.abc import Callable
 from datetime import datetime
 from typing import Any
 
@@ -9,19 +10,28 @@ from aqueue.model.text import printable
 
 logger = logging.getLogger("aqueue")
 
+#: The worker command's shortcut for INFO events, whose `LogRecord` costs more than a short job.
+#: It returns False to have the event logged the usual way.
+take_info: Callable[[str, dict[str, Any]], bool] | None = None
+
 
 def event(level: int, text: str, error: BaseException | None = None, /, **context: Any) -> None:
     """`error` must already be masked."""
     if not logger.isEnabledFor(level):
         return
-    message = text
-    for key, value in context.items():
-        message += f" {key}={_show(value)}"
+    if take_info is not None and level == logging.INFO and not error and take_info(text, context):
+        return
     exc_info = None if error is None else (type(error), error, error.__traceback__)
     # Not logger.log(), which walks the stack only to learn that the caller is this function.
-    record = logger.makeRecord(logger.name, level, "", 0, printable(message), (), exc_info)
+    record = logger.makeRecord(logger.name, level, "", 0, message(text, context), (), exc_info)
     record.event, record.context = text, context
     logger.handle(record)
+
+
+def message(text: str, context: dict[str, Any]) -> str:
+    for key, value in context.items():
+        text += f" {key}={_show(value)}"
+    return printable(text)
 
 
 def _show(value: Any) -> str:
