@@ -35,6 +35,7 @@ from aqueue.model.records import (
     MaintenanceReport,
     Progress,
     RetryReport,
+    Schedule,
     Stats,
     Throughput,
 )
@@ -78,6 +79,7 @@ __all__ = [
     "RetryRefusedError",
     "RetryReport",
     "RunningJob",
+    "Schedule",
     "SchemaError",
     "Sensitive",
     "Snooze",

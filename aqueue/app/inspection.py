@@ -12,9 +12,10 @@ from aqueue.model.job import FINISHED, StoredJob, to_status
 from aqueue.model.names import check_count, check_name, check_queue
 from aqueue.model.options import readable_options
 from aqueue.model.progress import read_progress
-from aqueue.model.records import BackendInfo, JobRecord, Stats, Throughput
+from aqueue.model.records import BackendInfo, JobRecord, Schedule, Stats, Throughput
 from aqueue.runtime.connection import Connection
 from aqueue.runtime.loops import PerLoop
+from aqueue.runtime.scheduler import Scheduler
 from aqueue.runtime.setup import Setup
 
 
@@ -87,6 +88,10 @@ class Inspection:
             Throughput(to_datetime(start + index * seconds), dict.fromkeys(FINISHED, 0) | counts)
             for index, counts in enumerate(intervals)
         ]
+
+    async def schedules(self) -> list[Schedule]:
+        """The registered cron jobs of this connection, by name."""
+        return await Scheduler(self._loops.get(), self._name).describe()
 
     async def paused(self) -> list[str]:
         connection = self._connection()

@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
+from datetime import tzinfo
 from typing import Any, Generic, ParamSpec, Protocol, Self, TypeVar, Unpack, overload
 
 from aqueue.app.connection import QueueConnection
 from aqueue.app.jobs import JobFunction
+from aqueue.model.cron import Cron
 from aqueue.model.durations import Duration, to_seconds
 from aqueue.model.limits import Limit
 from aqueue.model.names import check_connection
@@ -27,6 +29,8 @@ class Registration(JobOptions, total=False):
 
     name: str
     limit: Limit | Sequence[Limit] | None
+    cron: str | None
+    timezone: str | tzinfo | None
 
 
 class _Decorator(Protocol):
@@ -134,6 +138,10 @@ class JobQueue(QueueConnection, Generic[State]):
         name = options.pop("name", None) or getattr(function, "__name__", "")
         limit = options.pop("limit", None) or ()
         limits = limit if isinstance(limit, Sequence) else [limit]
-        definition = Definition(function, name, PushOptions(**options), limits)  # type: ignore[typeddict-item]
+        expression, timezone = options.pop("cron", None), options.pop("timezone", None)
+        if expression is None and timezone is not None:
+            raise ValueError(f"job {name} has a timezone, but no cron= to apply it to")
+        cron = None if expression is None else Cron(expression, timezone)
+        definition = Definition(function, name, PushOptions(**options), limits, cron)  # type: ignore[typeddict-item]
         self._setup.register(definition)
         return JobFunction(self._loops, definition)

@@ -107,6 +107,19 @@ class Throughput:
     counts: dict[Status, int]
 
 
+@dataclass(frozen=True, slots=True)
+class Schedule:
+    """A job that has `cron=`."""
+
+    name: str
+    cron: str
+    timezone: str
+    queue: str
+    #: The latest tick for which a job was pushed.
+    last_run: datetime | None
+    next_run: datetime
+
+
 @dataclass(slots=True)
 class MaintenanceReport:
     requeued: int = 0

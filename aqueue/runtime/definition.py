@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from aqueue.model.codec import ArgumentCodec, load_args, result_codec
+from aqueue.model.cron import Cron
 from aqueue.model.limits import Limit
 from aqueue.model.names import check_name
 from aqueue.model.options import PushOptions, make_plan, unpack_options
@@ -17,6 +18,7 @@ class Definition:
         name: str,
         options: PushOptions,
         limits: Sequence[Limit] = (),
+        cron: Cron | None = None,
     ) -> None:
         if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
             raise TypeError(f"job {name} is a generator, so calling it would run none of its code")
@@ -39,6 +41,13 @@ class Definition:
                     f"{', '.join(self.codec.parameters) or 'none'}"
                 )
         self.rules = [rule for limit in limits for rule in limit.rules(name)]
+        self.cron = cron
+        required = [each for each in self.codec.parameters if each not in self.codec.defaults]
+        if cron is not None and required:
+            raise TypeError(
+                f"a cron job is pushed with no arguments, but {name} requires "
+                f"{', '.join(required)}; give each a default"
+            )
 
     def gate_keys(self, args: bytes) -> list[str]:
         arguments = self.codec.defaults | load_args(args)

@@ -17,6 +17,7 @@ from aqueue.runtime.connection import Connection
 from aqueue.runtime.crew import Crew
 from aqueue.runtime.maintenance import Maintenance
 from aqueue.runtime.resources import Resources
+from aqueue.runtime.scheduler import Scheduler
 from aqueue.support.calls import cancel_and_wait
 from aqueue.worker.fetcher import Fetcher
 from aqueue.worker.memory import resident_megabytes
@@ -112,8 +113,8 @@ class Shift:
             crew.supervise(self._review_limits(crew)),
             crew.supervise(self._watch_usage()),
         ]
-        # These two are never cancelled, so that no job is left in their hands.
-        maintaining = crew.supervise(self._maintain(crew))
+        # These are never cancelled, so that no job or tick is left in their hands.
+        upkeep = [crew.supervise(self._maintain(crew)), crew.supervise(self._schedule(crew))]
         fetching = crew.supervise(self._fetch(fetcher))
         crew.on_error = self._log_error
         try:
@@ -127,7 +128,7 @@ class Shift:
             self._winding_down.set()
             fetcher.stop()
             try:
-                await self._drain(crew, services, fetching, maintaining)
+                await self._drain(crew, services, fetching, upkeep)
             finally:
                 await crew.close()
                 reason = "error" if crew.error is not None else self._reason or "stopped"
@@ -138,7 +139,7 @@ class Shift:
             raise crew.error
 
     async def _drain(
-        self, crew: Crew, services: list[_Task], fetching: _Task, maintaining: _Task
+        self, crew: Crew, services: list[_Task], fetching: _Task, upkeep: list[_Task]
     ) -> None:
         if self._orders.stop.is_set():
             crew.accepting = False
@@ -149,7 +150,7 @@ class Shift:
             with suppress(AqueueError, TimeoutError):
                 async with asyncio.timeout(_UNWATCH_SECONDS):
                     await self.connection.backend.unwatch()
-            await asyncio.wait([maintaining])
+            await asyncio.wait(upkeep)
 
         async def run_out() -> None:
             await asyncio.wait([fetching])
@@ -197,6 +198,16 @@ class Shift:
                     continue
                 self._settled("maintenance", crew)
             await _first(self._winding_down, seconds=max(began + pause - monotonic(), pause / 10))
+
+    async def _schedule(self, crew: Crew) -> None:
+        scheduler = Scheduler(self._resources, self.connection.name, self.queues)
+        if scheduler.schedules:
+            self._unsettled.add("cron")
+        while scheduler.schedules and not self._winding_down.is_set():
+            pause = await scheduler.run_once()
+            if "cron" in self._unsettled and not scheduler.is_waiting:
+                self._settled("cron", crew)
+            await _first(self._winding_down, seconds=pause)
 
     async def _review_limits(self, crew: Crew) -> None:
         if self.connection.stateful is not None:
