@@ -69,6 +69,8 @@ class Attempt(Struct, eq=False):
     gate_keys: list[str] | None = None
     #: The latest progress report that the backend is known to have.
     saved_progress: bytes | None = None
+    #: Seconds in its slot. Taken only while there is a meter.
+    ran_for: float | None = None
 
     outcome: Outcome | None = None
     failure: Failure | None = None

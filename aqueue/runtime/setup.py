@@ -10,7 +10,7 @@ from aqueue.model.codec import redact_all
 from aqueue.model.errors import ConfigurationError
 from aqueue.model.limits import Rule
 from aqueue.model.names import DEFAULT_QUEUE
-from aqueue.runtime.attempt import RunningJob
+from aqueue.runtime.attempt import Attempt, RunningJob
 from aqueue.runtime.definition import Definition
 from aqueue.runtime.listeners import Listeners
 from aqueue.runtime.settings import Settings
@@ -37,6 +37,10 @@ class Setup:
     #: One for each worker in this process. Called from any thread with a connection and a queue.
     wakers: list[Callable[[str | None, str], None]] = field(default_factory=list)
     states: list[Any] = field(default_factory=list)
+    #: Told of a connection's outcomes once they are stored, a batch at a time.
+    meter: Callable[[str | None, Sequence[Attempt]], None] | None = None
+    #: Given a `Pusher`, returns the one to use in its place.
+    wrap_pusher: Callable[[Any], Any] | None = None
 
     def register(self, definition: Definition) -> None:
         if (other := self.definitions.get(definition.name)) is not None:

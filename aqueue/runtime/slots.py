@@ -33,6 +33,7 @@ class Slots:
         self.running: set[Attempt] = set()
         self.started = 0
         self._backend = connection.backend
+        self._setup = connection.setup
         self._listeners = connection.setup.listeners
         self._handlers = Handlers(connection.setup, size)
         self._on_end = on_end
@@ -56,7 +57,8 @@ class Slots:
 
     async def _run(self, attempt: Attempt) -> None:
         current.set(attempt)
-        result = error = None
+        result = None
+        error: BaseException | None = None
         try:
             definition, kwargs = decode(attempt)
             self._set_timeout(attempt)
