@@ -1,5 +1,7 @@
 """Loads code that needs an optional driver."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib import import_module
 from typing import Any
 
@@ -25,4 +27,18 @@ def load(path: str, url: Url) -> Any:
         raise ConfigurationError(
             f"{url.scheme}:// needs the package {_PACKAGES[url.kind]} ({error}); "
             f'install aqueue with its extra: pip install ".[{url.kind}]"'
+        ) from None
+
+
+@contextmanager
+def needing_extra(extra: str, feature: str) -> Iterator[None]:
+    """Around the imports of a feature whose packages are optional."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        if (error.name or "").startswith("aqueue"):
+            raise
+        raise ConfigurationError(
+            f"{feature} needs the package {error.name}; "
+            f'install aqueue with its extra: pip install ".[{extra}]"'
         ) from None
