@@ -9,7 +9,7 @@ WORKLOADS = ("drain", "bulk", "concurrent", "serial", "latency")
 
 PUSHING_SECONDS = 1
 LATENCY_JOBS = 150  # Three seconds' worth.
-SQS_JOBS = 500
+SQS_JOBS = 500  # moto's time grows with the square of this.
 
 
 class Contestant:
@@ -54,21 +54,12 @@ class Contestant:
             yield from idle.figures(timeout=30).items()
 
     def requests(self):
-        """Every request that moto gets, those of starting and checking included."""
-        jobs = self._scaled(SQS_JOBS)
-        for name, role, extra in [
-            ("bulk", "bulk_push", {}),
-            ("concurrent", "single_pushes", {"tasks": 100}),
-        ]:
-            if {name, "drain"} & set(self._options.workload):
+        log = str(self._backend.server.directory / "server.log")
+        for push in ("bulk", "concurrent"):
+            if {push, "drain"} & set(self._options.workload):
                 with self._backend.emptied() as place:
-                    before = self._requests_served()
-                    pushed = self._play(role, place, jobs=max(jobs, 100), **extra)["jobs"]
-                    self._play("drain", place, jobs=pushed, concurrency=100)
-                    yield f"requests, {name}", (self._requests_served() - before) / pushed
-
-    def _requests_served(self):
-        return self._backend.server.log().count("POST /")
+                    arguments = {"jobs": self._scaled(SQS_JOBS), "bulk": push == "bulk", "log": log}
+                    yield f"requests, {push}", self._play("requests", place, **arguments)["a job"]
 
     def _push_singly(self, tasks):
         seconds = PUSHING_SECONDS * self._options.scale
@@ -104,8 +95,12 @@ def _compare(backend, entrants, options, results):
         results["versions"][package] = stage.package_version(contestant.python, package)
     samples = results["comparison"][backend.name] = {name: {} for name in entrants}
 
-    for round_ in range(1, results["runs"] + 1):
-        for workload in ["requests"] if backend.name == "sqs" else options.workload:
+    # On SQS requests are counted, not timed, so once is enough.
+    rounds, workloads = results["runs"], options.workload
+    if backend.name == "sqs":
+        rounds, workloads = 1, ["requests"]
+    for round_ in range(1, rounds + 1):
+        for workload in workloads:
             for contestant in contestants:
                 who = f"{backend.name:9} round {round_}  {contestant.name:9}"
                 with stage.noting_failure(results, f"{who} {workload}"):

@@ -10,6 +10,7 @@ import statistics
 import sys
 import time
 import traceback
+from pathlib import Path
 
 import uvloop
 
@@ -28,16 +29,13 @@ async def bulk_push(entrant, jobs):
     return {"rate": jobs / seconds, "jobs": jobs + 1}
 
 
-async def single_pushes(entrant, tasks, seconds=None, jobs=None):
-    """Push from `tasks` tasks for `seconds`, or until about `jobs` are stored."""
+async def single_pushes(entrant, tasks, seconds):
     push = entrant.push if tasks == 1 else entrant.push_beside_others
     numbers = itertools.count()
 
     async def keep_pushing():
-        for _ in range(jobs // tasks) if jobs else itertools.count():
+        while time.monotonic() - start < seconds:
             await push(next(numbers), TEXT)
-            if seconds and time.monotonic() - start > seconds:
-                break
 
     await asyncio.gather(*(push(next(numbers), TEXT) for _ in range(tasks)))  # Fills any pool.
     start = time.monotonic()
@@ -78,6 +76,27 @@ async def idle_worker(entrant, jobs):
     return {"p50": percentiles[49], "p99": percentiles[98]}
 
 
+async def requests(entrant, jobs, bulk, log):
+    """Count what moto logs from the first push until the last delete, the worker's start too."""
+
+    def served():
+        return Path(log).read_text().count("POST /")
+
+    tally, before = Tally(jobs), served()
+    entrant.handle = tally.ran
+    await (entrant.push_many if bulk else entrant.push_from_many_tasks)(range(jobs))
+    worker = asyncio.create_task(entrant.work(100))
+    await tally.wait(worker)
+    while True:  # Stopping the worker would wait out its long polls.
+        await asyncio.sleep(1)
+        count = served() - before
+        if not await entrant.unsettled():
+            break
+    tally.check()
+    await entrant.check_settled(jobs)
+    return {"a job": count / jobs}
+
+
 async def _work_through(entrant, tally, concurrency):
     """Return the seconds from the first handler call until the last outcome is stored."""
     worker = asyncio.create_task(entrant.work(concurrency))
@@ -91,7 +110,8 @@ async def _work_through(entrant, tally, concurrency):
 
 
 ROLES = {
-    role.__name__: role for role in (bulk_push, single_pushes, drain, paced_pushes, idle_worker)
+    role.__name__: role
+    for role in (bulk_push, single_pushes, drain, paced_pushes, idle_worker, requests)
 }
 
 

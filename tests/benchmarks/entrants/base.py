@@ -26,6 +26,9 @@ class Entrant:
 
     async def push_many(self, numbers):
         """For a library with no bulk call, the quickest way is many pushes at once."""
+        await self.push_from_many_tasks(numbers)
+
+    async def push_from_many_tasks(self, numbers):
         remaining = iter(numbers)
 
         async def keep_pushing():

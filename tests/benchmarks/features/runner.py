@@ -19,11 +19,17 @@ def run(options):
         with stage.Backend(kind) as backend:
             results["servers"][kind] = backend.version()
             measured = results["features"][kind] = {}
-            for name in names * results["runs"]:
+            for name in _schedule(names) * results["runs"]:
                 with stage.noting_failure(results, f"{kind} {name}"):
                     for figure in _measure(name, backend, options.scale):
                         _note(kind, name, figure, measured.setdefault(name, {}))
     return results
+
+
+def _schedule(names):
+    """Time a baseline twice before the rest and once after, since every ratio rests on it."""
+    baselines = [name for name in names if any(FEATURES[each].versus == name for each in names)]
+    return [*baselines, *baselines, *(name for name in names if name not in baselines), *baselines]
 
 
 def _measure(name, backend, scale):
