@@ -3,7 +3,7 @@
 from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from datetime import tzinfo
-from typing import Any, Generic, ParamSpec, Protocol, Self, TypeVar, Unpack, overload
+from typing import Any, Generic, Literal, ParamSpec, Protocol, Self, TypeVar, Unpack, overload
 
 from aqueue.app.connection import QueueConnection
 from aqueue.app.jobs import JobFunction
@@ -31,11 +31,12 @@ class Registration(JobOptions, total=False):
     limit: Limit | Sequence[Limit] | None
     cron: str | None
     timezone: str | tzinfo | None
+    executor: Literal["thread", "process"] | None
 
 
 class _Decorator(Protocol):
     @overload
-    def __call__(  # type: ignore[overload-overlap]
+    def __call__(
         self, function: Callable[P, Coroutine[Any, Any, R]], /
     ) -> JobFunction[P, R, Coroutine[Any, Any, R]]: ...
     @overload
@@ -119,7 +120,7 @@ class JobQueue(QueueConnection, Generic[State]):
         return await migrating.migrate(self._loops.get(), connections)
 
     @overload
-    def job(  # type: ignore[overload-overlap]
+    def job(
         self, function: Callable[P, Coroutine[Any, Any, R]], /, **options: Unpack[Registration]
     ) -> JobFunction[P, R, Coroutine[Any, Any, R]]: ...
     @overload
@@ -142,6 +143,7 @@ class JobQueue(QueueConnection, Generic[State]):
         if expression is None and timezone is not None:
             raise ValueError(f"job {name} has a timezone, but no cron= to apply it to")
         cron = None if expression is None else Cron(expression, timezone)
-        definition = Definition(function, name, PushOptions(**options), limits, cron)  # type: ignore[typeddict-item]
+        executor = options.pop("executor", None)
+        definition = Definition(function, name, PushOptions(**options), limits, cron, executor)  # type: ignore[typeddict-item]
         self._setup.register(definition)
         return JobFunction(self._loops, definition)

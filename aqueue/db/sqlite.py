@@ -19,7 +19,7 @@ from aqueue.support.urls import Url
 
 T = TypeVar("T")
 
-#: Seconds to add to the clock, by file. `aqueue.testing` moves time with it.
+#: Seconds to add to the clock, by file or by folder. `aqueue.testing` moves time with it.
 clock_offsets: dict[str, float] = {}
 
 _ROW_LOCKS = re.compile(r"\s+FOR UPDATE( SKIP LOCKED)?")
@@ -51,6 +51,7 @@ class SqliteSession:
     def __init__(self, url: Url) -> None:
         self.lock = threading.Lock()
         self._url = url
+        self._folder = url.path.rpartition("/")[0]
         self._connection: sqlite3.Connection | None = None
         with _sessions_lock:
             _sessions.add(self)
@@ -90,7 +91,8 @@ class SqliteSession:
             self._connection = None
 
     def _now(self) -> float:
-        return time.time() + clock_offsets.get(self._url.path, 0.0)
+        offset = clock_offsets.get(self._url.path) or clock_offsets.get(self._folder, 0.0)
+        return time.time() + offset
 
     def _open(self) -> sqlite3.Connection:
         if self._connection is None:

@@ -86,6 +86,10 @@ class JobTimeoutError(AqueueError):
     """An attempt ran past its timeout."""
 
 
+class ProcessDiedError(AqueueError):
+    """The child process that ran an attempt ended before the attempt did."""
+
+
 class LeaseExpiredError(AqueueError):
     """The worker that held a job stopped renewing its lease."""
 

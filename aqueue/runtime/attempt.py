@@ -44,6 +44,13 @@ class Failure(Struct):
         return f"{self.exception}: {self.message}" if self.message else self.exception
 
 
+class PackedResult(Struct):
+    """A return value that another process has already encoded, or found that it can't."""
+
+    result: bytes | None
+    error: str | None
+
+
 class Attempt(Struct, eq=False):
     delivery: Delivery
     #: None if this process doesn't know the job.
@@ -120,6 +127,9 @@ class Attempt(Struct, eq=False):
     def complete(self, result: Any = None) -> None:
         outcome = self.outcome = Outcome(self.delivery, "completed")
         if result is not None and self.definition is not None and self.keeps_state:
+            if type(result) is PackedResult:
+                outcome.result, outcome.error = result.result, result.error
+                return
             try:
                 outcome.result = self.definition.results.encode(result)
             except Exception as error:  # The work is done all the same.

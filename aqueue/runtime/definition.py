@@ -9,6 +9,7 @@ from aqueue.model.cron import Cron
 from aqueue.model.limits import Limit
 from aqueue.model.names import check_name
 from aqueue.model.options import PushOptions, make_plan, unpack_options
+from aqueue.runtime.processes.locating import locate
 
 
 class Definition:
@@ -19,6 +20,7 @@ class Definition:
         options: PushOptions,
         limits: Sequence[Limit] = (),
         cron: Cron | None = None,
+        executor: str | None = None,
     ) -> None:
         if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
             raise TypeError(f"job {name} is a generator, so calling it would run none of its code")
@@ -28,6 +30,12 @@ class Definition:
         self.plan = make_plan(name, options)
         self.timeout = unpack_options(self.plan.options).timeout
         self.is_async = inspect.iscoroutinefunction(function)
+        if executor not in (None, "thread", "process"):
+            raise ValueError(f"executor must be 'thread' or 'process', not {executor!r:.80}")
+        if executor == "thread" and self.is_async:
+            raise TypeError(f"job {name} can't run in a thread: it is an `async def`")
+        #: Set if the handler runs in a child process.
+        self.location = locate(function, name) if executor == "process" else None
         self.codec = ArgumentCodec(function, name)
         self.results = result_codec(function)
         for limit in limits:

@@ -1,16 +1,19 @@
 """Calls a job's handler, inside its middleware."""
 
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack
 from contextvars import copy_context
 from inspect import isawaitable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from aqueue.model.errors import UnknownJobError
 from aqueue.runtime.attempt import Attempt, RunningJob
 from aqueue.runtime.definition import Definition
 from aqueue.runtime.setup import Setup
 from aqueue.support.threads import Threads
+
+if TYPE_CHECKING:
+    from aqueue.runtime.processes.pool import ProcessPool
 
 
 def decode(attempt: Attempt) -> tuple[Definition, dict[str, Any]]:
@@ -23,12 +26,18 @@ def decode(attempt: Attempt) -> tuple[Definition, dict[str, Any]]:
 
 
 class Handlers:
-    def __init__(self, setup: Setup, slots: int) -> None:
+    def __init__(
+        self, setup: Setup, slots: int, start_timeout: Callable[[Attempt], None] = lambda _: None
+    ) -> None:
         self._setup = setup
         self._threads = Threads(slots, "aqueue-job")
+        self._start_timeout = start_timeout
+        self._processes: ProcessPool | None = None
 
     def close(self) -> None:
         self._threads.close()
+        if self._processes is not None:
+            self._processes.close()
 
     def call(
         self, attempt: Attempt, definition: Definition, kwargs: dict[str, Any]
@@ -43,7 +52,16 @@ class Handlers:
         if definition.is_async:
             running: Awaitable[Any] = definition.function(**kwargs)
             return running
+        if definition.location is not None:
+            return self._pool().run(attempt, definition)
         return self._call_in_thread(attempt, definition, kwargs)
+
+    def _pool(self) -> "ProcessPool":
+        if self._processes is None:
+            from aqueue.runtime.processes.pool import ProcessPool
+
+            self._processes = ProcessPool(self._setup.settings, self._start_timeout)
+        return self._processes
 
     async def _call_in_middleware(
         self, attempt: Attempt, definition: Definition, kwargs: dict[str, Any]

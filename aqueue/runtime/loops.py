@@ -3,13 +3,16 @@
 import asyncio
 import os
 import weakref
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import asynccontextmanager, suppress
 
 from aqueue.runtime.resources import Resources
 from aqueue.runtime.setup import Setup
 from aqueue.support.threads import run_blocking
 
 _Entry = tuple[Resources, AsyncGenerator[None, None]]
+
+_CLOSE_SECONDS = 5.0
 
 
 class PerLoop:
@@ -34,6 +37,23 @@ class PerLoop:
         if (entry := self._entries.get(asyncio.get_running_loop())) is not None:
             await entry[1].aclose()
 
+    @asynccontextmanager
+    async def set_aside(self) -> AsyncIterator[None]:
+        """For a while, every loop gets new links. Then those are closed and the old ones return."""
+        before, self._entries = self._entries, {}
+        try:
+            yield
+        finally:
+            try:
+                await self.close()
+                for loop, (_, closer) in list(self._entries.items()):
+                    if loop.is_running():
+                        closing = asyncio.run_coroutine_threadsafe(_finish(closer), loop)
+                        with suppress(TimeoutError):  # That loop is blocked, perhaps by our caller.
+                            await asyncio.wait_for(asyncio.wrap_future(closing), _CLOSE_SECONDS)
+            finally:
+                self._entries = before
+
     async def _close_with_loop(
         self, loop: asyncio.AbstractEventLoop, resources: Resources
     ) -> AsyncGenerator[None, None]:
@@ -54,6 +74,10 @@ class PerLoop:
 
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._entries))
             self._entries = {}
+
+
+async def _finish(closer: AsyncGenerator[None, None]) -> None:
+    await closer.aclose()
 
 
 _instances: weakref.WeakSet[PerLoop] = weakref.WeakSet()

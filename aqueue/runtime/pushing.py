@@ -120,7 +120,7 @@ class StoringPusher:
             check(connection, jobs)
             return await backend.push(jobs, repeated=repeated)
 
-        if tx is not None:
+        if tx is not None and connection.setup.settings.captured_in is None:
             await connection.open()  # Tables are never made in the caller's transaction.
             check(connection, jobs)
             return await backend.push_in(tx, jobs)

@@ -9,6 +9,7 @@ from aqueue.backends.sql.marks import SqlMarks
 from aqueue.failed.store import FailedStore
 from aqueue.model.errors import AqueueError
 from aqueue.runtime.connection import Connection
+from aqueue.runtime.processes.locating import refuse_while_loading_script
 from aqueue.runtime.pushing import InlinePusher, Pusher, StoringPusher
 from aqueue.runtime.remote import Remote, Service
 from aqueue.runtime.results import Results
@@ -21,6 +22,7 @@ class Resources:
     """Each is made when first asked for, and connects when first called."""
 
     def __init__(self, setup: Setup) -> None:
+        refuse_while_loading_script()
         self.setup = setup
         self._connections: dict[str | None, Connection] = {}
         self._pushers: dict[str | None, Pusher] = {}

@@ -19,6 +19,8 @@ from aqueue.runtime.resources import Resources
 
 #: The marks are read at least once in this many poll intervals, in case the clock jumped.
 _POLLS_BETWEEN_READS = 5
+#: A schedule is up to date after at most these: start it, rescue a tick, push the latest.
+_STEPS = 3
 
 
 class Scheduler:
@@ -62,8 +64,9 @@ class Scheduler:
         """Push what is owed, and return the seconds until the next pass. Outlasts any refusal."""
         poll_interval = self._connection.backend.poll_interval
         try:
-            while (pause := await self._pass()) is None:
-                pass
+            for _ in range(_STEPS):
+                if (pause := await self._pass()) > 0:
+                    break
         except BackendError as error:
             self.is_waiting = isinstance(error, UnavailableError)
             if not self._troubled:
@@ -73,8 +76,8 @@ class Scheduler:
         self.is_waiting = self._troubled = False
         return min(max(pause, 0.001), poll_interval * _POLLS_BETWEEN_READS)
 
-    async def _pass(self) -> float | None:
-        """None if a mark changed, and so has to be read again."""
+    async def _pass(self) -> float:
+        """Not more than 0 if a mark changed, and so has to be read again."""
         read_at, stored = await self._keeper.call(self._marks.read)
         offset = read_at - monotonic()
         look_at, refusal = math.inf, None
@@ -88,7 +91,7 @@ class Scheduler:
                 refusal = error
         if refusal is not None:
             raise refusal
-        return None if look_at <= read_at else look_at - (monotonic() + offset)
+        return look_at - (monotonic() + offset)
 
     async def _advance(
         self, plan: Plan, cron: Cron, packed: bytes | None, now: float, offset: float

@@ -3,15 +3,21 @@
 import os
 import re
 from collections.abc import Mapping
+from urllib.parse import quote
 
 from aqueue.model.errors import ConfigurationError
 from aqueue.model.names import check_connection
 from aqueue.support.urls import SQL_KINDS, Url, parse_url
 
 _NAMED_URL = re.compile(r"AQUEUE_([A-Z][A-Z0-9]*)_URL")
+#: Under `capture`, the file of the bound connection. No connection can have this name.
+BOUND_FILE = "_bound"
 
 
 class Settings:
+    #: The folder whose SQLite files `aqueue.testing.capture` puts in place of every server.
+    captured_in: str | None = None
+
     def __init__(
         self, url: str | None, connections: Mapping[str, str] | None, failed_store: str | None
     ) -> None:
@@ -27,6 +33,8 @@ class Settings:
         return sorted({*filter(None, self._given), *(match[1].lower() for match in found if match)})
 
     def url(self, name: str | None) -> Url:
+        if self.captured_in is not None:
+            return parse_url(f"sqlite:///{quote(self.captured_in)}/{name or BOUND_FILE}.db")
         if name not in self._urls:
             variable = "AQUEUE_URL" if name is None else f"AQUEUE_{name.upper()}_URL"
             if given := self._given.get(name):
@@ -46,7 +54,7 @@ class Settings:
 
     def queue_connections(self) -> list[str | None]:
         """The connections that are set and hold jobs. One that the failed store names doesn't."""
-        bound = self._given[None] or os.environ.get("AQUEUE_URL", "").strip()
+        bound = self._given[None] or os.environ.get("AQUEUE_URL", "").strip() or self.captured_in
         names: list[str | None] = [None] if bound else []
         names += [name for name in self.names() if name != self._failed_setting()]
         return [name for name in names if self.url(name).kind != "inline"]
@@ -61,6 +69,8 @@ class Settings:
         return (os.environ.get("AQUEUE_FAILED_STORE", "") if given is None else given).strip()
 
     def failed_url(self) -> Url:
+        if self.captured_in is not None:
+            return self.url(None)
         if self._failed_url is None:
             text = self._failed_setting()
             if re.fullmatch(r"[\w-]*", text):

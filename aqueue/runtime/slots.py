@@ -35,7 +35,7 @@ class Slots:
         self._backend = connection.backend
         self._setup = connection.setup
         self._listeners = connection.setup.listeners
-        self._handlers = Handlers(connection.setup, size)
+        self._handlers = Handlers(connection.setup, size, self._set_timeout)
         self._on_end = on_end
         self._on_error = on_error
         self._loop = asyncio.get_running_loop()

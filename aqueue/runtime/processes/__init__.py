@@ -1,0 +1,1 @@
+"""`executor="process"`: handlers that run in child processes, which can be killed."""
