@@ -66,9 +66,10 @@ class Crew:
         self._retry = pack_retry(retry)
         self._patient = patient
         self._settler = Settler(resources, connection, self.limiter)
-        # Two lanes, so that a slow failed store holds up no completion.
+        # Lanes, so that neither a slow failed store nor a full broker holds up a completion.
         self._outcomes = Batcher(self._settle)
         self._give_ups = Batcher(self._settle)
+        self._republishes = Batcher(self._settle)
         self._claiming = 0
         self._suspects: list[Attempt] = []
         self._waiting_suspect: Attempt | None = None
@@ -165,6 +166,7 @@ class Crew:
         finally:
             self.held.clear()
             await self._give_ups.abandon()
+            await self._republishes.abandon()
             await self._outcomes.abandon()
             await cancel_and_wait(*self._tasks)
             self.slots.close()
@@ -219,6 +221,8 @@ class Crew:
             self._let_go([attempt])
         elif attempt.failure is not None and attempt.gives_up:
             self._give_ups.add(attempt)
+        elif attempt.outcome.status == "pending" and not attempt.keeps_state:
+            self._republishes.add(attempt)
         else:
             self._outcomes.add(attempt)
 
