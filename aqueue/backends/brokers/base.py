@@ -7,6 +7,7 @@ replacement. The original is deleted only once the broker has confirmed that.
 import re
 import time
 from abc import abstractmethod
+from collections import deque
 from collections.abc import Sequence
 from typing import ClassVar
 
@@ -30,6 +31,9 @@ LONGEST_ATTEMPT = 12 * 3600.0
 
 _PREFIX = re.compile(r"[A-Za-z0-9_-]{0,64}")
 _MOST_REMEMBERED = 10_000
+_SHORT_DELAY = 5.0
+#: Seconds that a message is given to reach the broker, and later to leave its delay.
+_LANDING = 0.25
 
 
 class Broker(Backend):
@@ -45,6 +49,8 @@ class Broker(Backend):
         self.longest_attempt = LONGEST_ATTEMPT
         #: By job id, what became of the pushes that were interrupted and may be repeated.
         self._interrupted: dict[str, Parcel] = {}
+        #: When the latest few are due and when they land, as a broker rounds a delay up.
+        self._short_delays: deque[tuple[float, float]] = deque(maxlen=100)
 
     # What each broker provides
 
@@ -123,7 +129,15 @@ class Broker(Backend):
     def _next_hop(self, wait: float, now: float) -> tuple[float, float]:
         """The delay to ask of the broker, and the due time to stamp if that falls short."""
         hop = self._hop(wait) if wait > 0 else 0.0
+        if 0 < wait <= _SHORT_DELAY:
+            sent = time.monotonic()
+            self._short_delays.append((sent + wait, sent + hop + _LANDING))
         return hop, now + wait if hop < wait else 0.0
+
+    def _is_any_overdue(self) -> bool:
+        """Whether a job that this process delayed a moment ago is due, and may not have landed."""
+        now = time.monotonic()
+        return any(due <= now < lands for due, lands in self._short_delays)
 
     async def _send_unstored(self, parcels: Sequence[Parcel]) -> None:
         if unstored := [parcel for parcel in parcels if not parcel.stored]:

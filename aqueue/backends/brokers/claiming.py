@@ -11,7 +11,6 @@ import asyncio
 import time
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from typing import Any
 
 from aqueue.backends.base import Claimed, ClaimRequest
@@ -43,6 +42,8 @@ class ClaimingBroker(Broker):
         #: From when prefetching starts until the last prefetched message has arrived.
         self._prefetching = False
         self._stopping = False
+        self._arrivals = 0
+        self._arrived = Signal()
         self._suspects: list[Message] = []
         self._quiet_until = 0.0
         #: While the worker is too slow to prefetch: since when, and how many it has claimed.
@@ -53,12 +54,12 @@ class ClaimingBroker(Broker):
     # What each broker provides
 
     @abstractmethod
-    async def _fetch(self, queue: str, limit: int) -> int:
-        """Receive up to `limit` messages at once, and count them. May miss some."""
+    async def _fetch(self, queue: str, limit: int) -> None:
+        """Receive up to `limit` messages at once. May miss some."""
 
-    async def _fetch_patiently(self, queues: Sequence[str], limit: int, *, brief: bool) -> int:
-        """After `_fetch` found none: receive some if there are any, for certain."""
-        return 0
+    @abstractmethod
+    async def _fetch_for_certain(self, queues: Sequence[str], limit: int, *, brief: bool) -> None:
+        """After the usual way brought none: see that some arrive, if there are any."""
 
     @abstractmethod
     async def _prefetch(self, queues: Sequence[str], slots: int) -> None:
@@ -81,6 +82,8 @@ class ClaimingBroker(Broker):
         now = self._now()
         envelope = unpack(body, now)
         message = Message(queue, body, envelope, redeliveries, time.monotonic(), handle)
+        self._arrivals += 1
+        self._arrived.set()
         if envelope.stamp.due > now:
             self._inbox.leaving.append(message)
             self._inbox.move()
@@ -101,89 +104,75 @@ class ClaimingBroker(Broker):
         if self._request is None:
             self._changed.set()
         self._request = request
-        if self._outage is not None:
-            raise UnavailableError(str(self._outage))
-        messages: list[Message] = []
-        if self._prefetching and not self._stopping:
-            messages, behind = await self._take_prefetched(request)
-            if messages or not request.certain:
-                return self._claimed_now(messages, request, _SOON if behind else None)
-            if behind and (messages := await self._await_prefetched(request)):
-                return self._claimed_now(messages, request)
         if request.certain:
-            async with self._switching if self._wake is not None else nullcontext():
-                await self._halt()
-                messages = await self._take_for_certain(request)
-            self._changed.set()
-        elif not self._suspects or not self._prefetching:
-            messages = await self._take_on_demand(request)
-        if len(messages) < request.limit:
-            self._slow_since = None
-        return self._claimed_now(messages, request)
-
-    def _claimed_now(
-        self, messages: list[Message], request: ClaimRequest, again_in: float | None = None
-    ) -> Claimed:
+            messages, behind = await self._take_for_certain(request), False
+        else:
+            messages, behind = await self._take_once(request)
         token, now, retry = request.token, self._now(), request.worker_retry
         self._claimed += len(messages)
+        if len(messages) < request.limit:
+            self._slow_since = None
         if self._suspects and not set(self._suspects).isdisjoint(messages):
             # Fetch nothing more while it starts, which is when such jobs mostly strike.
             self._quiet_until = time.monotonic() + self.poll_interval
-        return Claimed([message.deliver(token, now, retry) for message in messages], again_in)
+        deliveries = [message.deliver(token, now, retry) for message in messages]
+        return Claimed(deliveries, _SOON if behind else None)
+
+    @property
+    def _is_fed(self) -> bool:
+        return self._prefetching and not self._stopping
+
+    async def _take_once(self, request: ClaimRequest) -> tuple[list[Message], bool]:
+        """The messages, and whether others are held back until an earlier queue's arrive."""
+        if self._outage is not None:
+            raise UnavailableError(str(self._outage))
+        if self._is_fed:
+            return await self._take_prefetched(request)
+        if request.certain or time.monotonic() >= self._quiet_until or not self._has_suspect():
+            await self._top_up(request.queues, request.limit)
+        if self._suspects and self._prefetching:
+            return [], False
+        return await self._take_all_it_may(request), False
 
     async def _take_prefetched(self, request: ClaimRequest) -> tuple[list[Message], bool]:
-        """The messages, and whether an earlier queue's are still on their way."""
-        queues, ready, total = [], self._inbox.ready, 0
-        behind = False
+        queues, ready, total, behind = [], self._inbox.ready, 0, False
         for index, queue in enumerate(request.queues, 1):
             queues.append(queue)
             total += len(ready[queue])
-            if total >= request.limit:
+            if total >= request.limit or not any(ready[each] for each in request.queues[index:]):
                 break
-            matters = any(ready[later] for later in request.queues[index:])
-            if (matters or (request.certain and not total)) and await self._has_more(queue):
-                behind = True
+            if behind := await self._has_more(queue):
                 break
         # With a suspect among them, they wait until prefetching has stopped.
         return [] if self._suspects else self._take(queues, request.limit), behind
 
-    async def _await_prefetched(self, request: ClaimRequest) -> list[Message]:
-        messages: list[Message] = []
-        behind, pause = True, 0.001
-        while behind and not messages and pause < 1:
-            await asyncio.sleep(pause)
-            messages, behind = await self._take_prefetched(request)
-            pause *= 2
-        return messages
-
-    async def _take_on_demand(self, request: ClaimRequest) -> list[Message]:
-        if time.monotonic() >= self._quiet_until or not self._has_suspect():
-            await self._top_up(request.queues, request.limit)
-        if self._suspects and self._prefetching:
-            return []
-        return await self._take_all_it_may(request)
-
     async def _take_for_certain(self, request: ClaimRequest) -> list[Message]:
         while True:
-            arrived = await self._top_up(request.queues, request.limit)
-            if messages := await self._take_all_it_may(request):
+            seen = self._arrivals
+            messages, behind = await self._take_once(request)
+            if messages:
                 return messages
-            if not arrived and not await self._fetch_patiently(
-                request.queues, request.limit, brief=False
-            ):
-                return []
+            if self._suspects and self._prefetching:
+                async with self._switching:
+                    await self._halt()
+            elif behind:
+                await self._arrived.wait(_SOON)
+            elif self._arrivals == seen:
+                await self._fetch_for_certain(request.queues, request.limit, brief=False)
+                if self._arrivals == seen and self._outage is None:
+                    if not self._is_any_overdue():
+                        return []
+                    await self._arrived.wait(_SOON)
 
-    async def _top_up(self, queues: Sequence[str], limit: int) -> int:
-        arrived = 0
+    async def _top_up(self, queues: Sequence[str], limit: int) -> None:
         for queue in queues:
             waiting = self._inbox.ready[queue]
             waiting.extend(self._take([queue], len(waiting)))  # Drops those that were lost.
             if len(waiting) < limit:
-                arrived += await self._fetch(queue, limit - len(waiting))
+                await self._fetch(queue, limit - len(waiting))
             limit -= len(waiting)
             if limit <= 0:
                 break
-        return arrived
 
     async def _take_all_it_may(self, request: ClaimRequest) -> list[Message]:
         """Take what was fetched, having given back what must not be kept beside it."""
@@ -223,14 +212,16 @@ class ClaimingBroker(Broker):
                     if self._request is not None and self._may_prefetch(slots):
                         self._prefetching, self._stopping = True, False
                         await self._prefetch(queues, slots)
-                    elif self._prefetching:
-                        await self._halt()
-                        wake()
+                    else:
+                        await self._stand_down(wake)
                 await self._changed.wait(_TICK)
         except AqueueError as error:
             self._outage = error
+            self._arrived.set()
             wake()
             raise
+        finally:
+            self._stopping = True
 
     @abstractmethod
     async def _check_link(self, queues: Sequence[str]) -> None:
@@ -238,12 +229,19 @@ class ClaimingBroker(Broker):
 
     def _may_prefetch(self, slots: int) -> bool:
         now = time.monotonic()
-        if self._inbox.give_back_older_than(PATIENCE):
+        if self._inbox.has_older_than(now - PATIENCE):
             self._slow_since, self._claimed = now, 0
         elif self._slow_since is not None and self._claimed >= 2 * slots:
             self._slow_since = now if now - self._slow_since > PATIENCE / 2 else None
             self._claimed = 0
         return not self._has_suspect() and self._slow_since is None
+
+    async def _stand_down(self, wake: Callable[[], None]) -> None:
+        if self._prefetching:
+            await self._halt()
+            wake()
+        cutoff = time.monotonic() - PATIENCE
+        self._inbox.give_back(lambda message: message.received_at < cutoff)
 
     async def _halt(self) -> None:
         if self._prefetching:
@@ -266,10 +264,11 @@ class ClaimingBroker(Broker):
         began = self._clear_began.pop(queue, None) or self._now()
         waiting, dropped = self._inbox.ready[queue], 0
         while dropped < limit:
-            wanted = limit - dropped
-            arrived = await self._fetch(queue, wanted) or await self._fetch_patiently(
-                [queue], wanted, brief=True
-            )
+            seen = self._arrivals
+            await self._fetch(queue, limit - dropped)
+            if self._arrivals == seen:
+                await self._fetch_for_certain([queue], limit - dropped, brief=True)
+            arrived = self._arrivals - seen
             taken = self._take([queue], len(waiting))
             later = {
                 message

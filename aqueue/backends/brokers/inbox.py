@@ -1,7 +1,6 @@
 """Messages that were received and are neither claimed nor passed on yet."""
 
 import asyncio
-import time
 from collections import defaultdict, deque
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import suppress
@@ -42,12 +41,8 @@ class Inbox:
                 (self.leaving if which(message) else waiting).append(message)
         self.move()
 
-    def give_back_older_than(self, seconds: float) -> bool:
-        cutoff = time.monotonic() - seconds
-        if not any(waiting and waiting[0].received_at < cutoff for waiting in self.ready.values()):
-            return False
-        self.give_back(lambda message: message.received_at < cutoff)
-        return True
+    def has_older_than(self, moment: float) -> bool:
+        return any(waiting and waiting[0].received_at < moment for waiting in self.ready.values())
 
     def move(self) -> None:
         """Start passing on what is leaving. What the broker won't take stays for the next call."""

@@ -33,7 +33,6 @@ from aqueue.model.records import Stats
 from aqueue.support.urls import Url
 
 _SIZE_LIMIT = re.compile(r"larger than (?:configured )?max size ([0-9]+)")
-_WIDEST_WINDOW = 65535
 
 
 class RabbitBackend(ClaimingBroker):
@@ -166,15 +165,21 @@ class RabbitBackend(ClaimingBroker):
 
     # Receiving
 
-    async def _fetch(self, queue: str, limit: int) -> int:
+    async def _fetch(self, queue: str, limit: int) -> None:
         link = await self._consumer.get()
         await self._find(queue)
         try:
-            return await link.fetch(self.prefix + queue, limit, partial(self._receive, queue))
+            await link.fetch(self.prefix + queue, limit, partial(self._receive, queue))
         except MissingQueueError as error:
             link.abort()
             self._declared.clear()
             raise TransientError(str(error)) from None
+
+    async def _fetch_for_certain(self, queues: Sequence[str], limit: int, *, brief: bool) -> None:
+        if self._prefetching:  # Otherwise a fetch has just asked, and misses nothing.
+            await self._top_up(queues, 1)
+            link = await self._consumer.get()
+            await link.call(link.ping())  # Follows what was on its way to the consumers.
 
     async def _check_link(self, queues: Sequence[str]) -> None:
         await self._consumer.get()
@@ -189,8 +194,7 @@ class RabbitBackend(ClaimingBroker):
             if not link.is_consuming(name := self.prefix + queue):
                 self._declared.pop(queue, None)  # The server ends a deleted queue's consumers.
                 await self._find(queue)
-                window = min(2 * slots, _WIDEST_WINDOW)
-                await link.consume(name, window, partial(self._receive, queue))
+                await link.consume(name, 2 * slots, partial(self._receive, queue))
         if time.monotonic() - self._pinged_at > self.url.timeout:
             self._pinged_at = time.monotonic()
             link.start(link.ping())  # Notices a silent link long before heartbeats would.
@@ -202,14 +206,9 @@ class RabbitBackend(ClaimingBroker):
         self._watched = None
 
     async def _has_more(self, queue: str) -> bool:
-        link, name = self._consumer.current, self.prefix + queue
-        if link is None:
+        if (link := self._consumer.current) is None:
             raise UnavailableError(f"{self.url}: the connection was lost")
-        if not link.is_consuming(name):
-            return True
-        if name in link.behind and not await link.count(name):
-            link.behind.discard(name)
-        return name in link.behind
+        return await link.has_more(self.prefix + queue)
 
     # Holding
 

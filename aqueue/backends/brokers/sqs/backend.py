@@ -35,6 +35,7 @@ from aqueue.support.urls import Url
 
 _LONGEST_DELAY = 900
 _LONGEST_POLL = 20
+_BRIEF_POLL = 2
 #: A prefetched message is hidden for this many leases, so that it has one left when it is claimed.
 _PREFETCH_LEASES = 1.5
 _FORBIDDEN = re.compile(rb"[\x00-\x08\x0b\x0c\x0e-\x1f]")
@@ -75,16 +76,13 @@ class SqsBackend(ClaimingBroker):
         self._queues = Queues(self._client, self.prefix)
         self._pollers: dict[str, Poller] = {}
         self._keeper: asyncio.Task[None] | None = None
-        #: Polls that outlive the call that opened them, so that what they get isn't dropped.
-        self._open_polls: set[asyncio.Task[int]] = set()
         self._receipts: WeakValueDictionary[str, Receipt] = WeakValueDictionary()
 
     async def open(self) -> None:
         await self._client.open()
 
     async def close(self) -> None:
-        for poller in self._pollers.values():
-            poller.stopped = True
+        self._stopping = True
         await cancel_and_wait(self._keeper, *self._polls())
         await self._inbox.close()
         await self._client.close()
@@ -151,8 +149,8 @@ class SqsBackend(ClaimingBroker):
     def _lease(self) -> float:
         return 60.0 if self._request is None else self._request.lease
 
-    async def _poll(self, queue: str, limit: int, wait: int = 0, leases: float = 1) -> int:
-        seconds = min(math.ceil(self._lease * leases), int(LONGEST_ATTEMPT))
+    async def _poll(self, queue: str, limit: int, wait: int = 0, hide: float = 0) -> int:
+        seconds = min(math.ceil(hide or self._lease), int(LONGEST_ATTEMPT))
         reply = await self._queues.call(
             queue,
             "receive_message",
@@ -180,33 +178,30 @@ class SqsBackend(ClaimingBroker):
         body = message["Body"].encode(errors="backslashreplace")
         self._receive(queue, body, max(receives - 1, 0), receipt)
 
-    async def _fetch(self, queue: str, limit: int) -> int:
-        count = 0
-        while count < limit:
-            wanted = min(limit - count, MOST_ENTRIES)
-            count += (arrived := await self._poll(queue, wanted))
-            if arrived < wanted:
-                break
-        return count
+    async def _fetch(self, queue: str, limit: int) -> None:
+        while limit > 0 and await self._poll(queue, limit) == MOST_ENTRIES:
+            limit -= MOST_ENTRIES
 
-    async def _fetch_patiently(self, queues: Sequence[str], limit: int, *, brief: bool) -> int:
+    async def _fetch_for_certain(self, queues: Sequence[str], limit: int, *, brief: bool) -> None:
         """A short poll asks only some of the service's servers. A long poll asks them all."""
-        wait = min(self._wait, 2) if brief else self._wait
-        polls = [asyncio.create_task(self._poll(queue, limit, wait)) for queue in queues]
-        for poll in polls:
-            self._open_polls.add(poll)
-            poll.add_done_callback(self._poll_ended)
-        await asyncio.wait(polls)
-        return sum(poll.result() for poll in polls)
+        seen = self._arrivals
+        if self._is_fed:  # Long polls are open already.
+            self._arrived.clear()
+            await self._arrived.wait(self._wait)
+            return
+        # What one queue's poll gets has to wait for the other polls, so those are kept short.
+        wait = min(self._wait, _BRIEF_POLL) if brief or len(queues) > 1 else self._wait
+        hide = self._lease + wait * (len(queues) > 1)
+        for _ in range(1 if brief else self._wait // wait):
+            polls = (self._poll(queue, limit, wait, hide) for queue in queues)
+            for result in await asyncio.gather(*polls, return_exceptions=True):
+                if isinstance(result, BaseException):
+                    raise result
+            if self._arrivals != seen:
+                break
 
-    def _poll_ended(self, poll: "asyncio.Task[int]") -> None:
-        self._open_polls.discard(poll)
-        if not poll.cancelled():
-            poll.exception()
-
-    def _polls(self) -> "list[asyncio.Task[Any]]":
-        prefetching = [poll for poller in self._pollers.values() for poll in poller.polls]
-        return [*prefetching, *self._open_polls]
+    def _polls(self) -> "list[asyncio.Task[None]]":
+        return [poll for poller in self._pollers.values() for poll in poller.polls]
 
     async def claim(self, request: ClaimRequest) -> Claimed:
         claimed = await super().claim(request)
@@ -227,7 +222,10 @@ class SqsBackend(ClaimingBroker):
         for queue in queues:
             if queue not in self._pollers:
                 self._pollers[queue] = Poller(
-                    partial(self._poll, queue, wait=self._wait, leases=_PREFETCH_LEASES),
+                    partial(
+                        self._poll, queue, wait=self._wait, hide=self._lease * _PREFETCH_LEASES
+                    ),
+                    lambda: self._is_fed,
                     partial(self._inbox.count, queue),
                     slots,
                     self._changed.set,
@@ -235,7 +233,7 @@ class SqsBackend(ClaimingBroker):
             poller = self._pollers[queue]
             if poller.error is not None:
                 errors.append(poller.error)
-            poller.error, poller.stopped = None, False
+                poller.error = None
         if errors:
             raise errors[0]
         for poller in self._pollers.values():
@@ -243,15 +241,9 @@ class SqsBackend(ClaimingBroker):
 
     async def _stop_prefetch(self) -> None:
         """Lets open polls return: one that is cut off may still be given a message."""
-        for poller in self._pollers.values():
-            poller.stopped = True
         if polls := self._polls():
             await asyncio.wait(polls)
         self._pollers.clear()
-
-    async def unwatch(self) -> None:
-        await self._stop_prefetch()
-        await super().unwatch()
 
     async def _has_more(self, queue: str) -> bool:
         return queue not in self._pollers or self._pollers[queue].is_behind

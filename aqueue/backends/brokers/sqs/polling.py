@@ -18,13 +18,14 @@ class Poller:
     def __init__(
         self,
         poll: Callable[[int], Awaitable[int]],
+        is_wanted: Callable[[], bool],
         waiting: Callable[[], int],
         slots: int,
         on_error: Callable[[], None],
     ) -> None:
         self.polls: set[asyncio.Task[None]] = set()
         self.error: BaseException | None = None
-        self.stopped = False
+        self._is_wanted = is_wanted
         self._poll = poll
         self._waiting = waiting
         self._on_error = on_error
@@ -43,7 +44,7 @@ class Poller:
     def fill(self) -> None:
         """Open as many polls as are wanted now."""
         most = _MOST_POLLS if self._was_full else 1
-        while not self.stopped and self.error is None and len(self.polls) < most:
+        while self._is_wanted() and self.error is None and len(self.polls) < most:
             if self._waiting() + (len(self.polls) + 1) * self._size > self._room:
                 break
             self._polled_at = time.monotonic()
