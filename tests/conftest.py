@@ -5,7 +5,7 @@ from contextlib import ExitStack
 import hypothesis
 import pytest
 
-from tests.harness import app, fleet, make_app, queue_url  # noqa: F401
+from tests.harness import app, fleet, make_app, queue_url, store_url  # noqa: F401
 from tests.proxy import Proxy
 from tests.servers import ALL, KINDS, SQL, NotInstalledError, missing
 from tests.servers.moto import use_dummy_credentials

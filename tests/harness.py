@@ -7,11 +7,15 @@ import subprocess
 import sys
 import time
 from collections import Counter
+from contextlib import asynccontextmanager
 from pathlib import Path
 
 import pytest
 
 from aqueue import JobQueue, Listener, Retry, Worker
+from aqueue.db import create_link
+from aqueue.support.calls import persist
+from aqueue.support.urls import parse_url
 
 ROOT = Path(__file__).parent.parent
 #: The queues that tests may use. On SQS they have to be made beforehand.
@@ -79,6 +83,32 @@ async def make_app(queue_url, failed_url):
 @pytest.fixture
 def app(make_app):
     return make_app()
+
+
+async def run_sql(url, statement, **values):
+    """Reach behind the product's back, on any of the SQL databases."""
+    link = create_link(parse_url(url))
+    try:
+        if statement.startswith("SELECT"):
+            return [tuple(row) for row in await link.fetch(statement, **values)]
+        return await persist(lambda _: link.execute(statement, **values), 30, "the test's database")
+    finally:
+        await link.close()
+
+
+@pytest.fixture
+def store_url(queue_url, failed_url):
+    return failed_url or queue_url
+
+
+@asynccontextmanager
+async def refusing_store(store_url):
+    """Inside, every write to the failed-jobs table is refused."""
+    async with JobQueue("inline://", failed_store=store_url) as app:
+        await app.failed.count()
+    await run_sql(store_url, "ALTER TABLE aqueue_failed_jobs RENAME TO out_of_reach")
+    yield
+    await run_sql(store_url, "ALTER TABLE out_of_reach RENAME TO aqueue_failed_jobs")
 
 
 class Recorder(Listener):

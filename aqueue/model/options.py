@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from datetime import datetime
 from difflib import get_close_matches
 from functools import lru_cache
-from typing import Any, Literal, TypedDict
+from typing import Any, Literal, TypedDict, cast
 
 import msgspec
 from msgspec import UNSET, Struct, UnsetType
@@ -115,7 +115,7 @@ def override(base: PushOptions, changes: PushOptions) -> PushOptions:
         if not changes.keys().isdisjoint(pair):
             merged.update(dict.fromkeys(pair))
     merged.update(changes)
-    return PushOptions(**merged)  # type: ignore[typeddict-item, unused-ignore]
+    return cast(PushOptions, merged)
 
 
 def make_plan(name: str, options: PushOptions) -> Plan:

@@ -7,7 +7,7 @@ from time import monotonic
 from typing import Any
 
 from aqueue.backends.base import Claimed, ClaimRequest
-from aqueue.model.errors import FailedJobWriteError, UnavailableError
+from aqueue.model.errors import FailedJobWriteError, UnavailableError, WorkerStuckError
 from aqueue.model.ids import new_token
 from aqueue.model.retry import Retry, pack_retry
 from aqueue.runtime import leases, reporting
@@ -139,7 +139,7 @@ class Crew:
         return claimed
 
     async def wait_until_idle(self) -> None:
-        while self.held and self.error is None:
+        while self.held and not isinstance(self.error, WorkerStuckError):
             await self.changed.wait()
 
     async def wait_for_handlers(self) -> None:

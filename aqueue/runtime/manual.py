@@ -106,9 +106,10 @@ class Manual:
             return False
         await connection.save_progress([attempt])
         attempt.lost = bool(await leases.renew(connection, [attempt]))
-        backend = connection.stateful
-        if backend is not None and await connection.call(backend.cancel_requested, [claim.id]):
-            attempt.interrupt("cancelled")
+        if connection.stateful is not None:
+            cancelled = await connection.call(connection.stateful.cancel_requested, [claim.id])
+            if cancelled:
+                attempt.interrupt("cancelled")
         return not attempt.lost
 
     def _must_not_be_handed_out(self, claim: Claim) -> bool:

@@ -86,7 +86,9 @@ def tally(attempts: Sequence[Attempt], kind: str) -> MaintenanceReport:
         for attempt in attempts
         if attempt.delivery.kind == kind and attempt.outcome and attempt.stored and not attempt.lost
     ]
-    return MaintenanceReport(*map(statuses.count, ("pending", "failed", "expired")))
+    return MaintenanceReport(
+        statuses.count("pending"), statuses.count("failed"), statuses.count("expired")
+    )
 
 
 async def tell_listeners(

@@ -3,7 +3,7 @@
 import asyncio
 import random
 from collections.abc import Awaitable, Callable, Iterator
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from aqueue.model.errors import TransientError, UnavailableError
 
@@ -59,7 +59,7 @@ async def finish(task: "asyncio.Future[T]", on_cancel: Callable[[], None]) -> T:
     return result
 
 
-async def cancel_and_wait(*tasks: "asyncio.Future[object] | None") -> None:
+async def cancel_and_wait(*tasks: "asyncio.Future[Any] | None") -> None:
     """End tasks whose errors have been, or needn't be, dealt with."""
     pending = {task for task in tasks if task is not None}
     while pending:  # Asked again, because some drivers swallow a cancellation.
