@@ -17,7 +17,7 @@ from aqueue.runtime.loops import PerLoop
 
 P = ParamSpec("P")
 #: What the handler returns, once awaited.
-R = TypeVar("R")
+R = TypeVar("R", covariant=True)
 #: What calling the handler returns: R, or a coroutine.
 C = TypeVar("C")
 

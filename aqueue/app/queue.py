@@ -3,7 +3,18 @@
 from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from datetime import tzinfo
-from typing import Any, Generic, Literal, ParamSpec, Protocol, Self, TypeVar, Unpack, overload
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    Generic,
+    Literal,
+    ParamSpec,
+    Protocol,
+    Self,
+    TypeVar,
+    Unpack,
+    overload,
+)
 
 from aqueue.app.connection import QueueConnection
 from aqueue.app.jobs import JobFunction
@@ -21,7 +32,12 @@ from aqueue.runtime.setup import Middleware, Setup
 
 P = ParamSpec("P")
 R = TypeVar("R")
-State = TypeVar("State")
+if TYPE_CHECKING:  # So that a JobQueue with no lifespan needs no annotation.
+    import typing_extensions
+
+    State = typing_extensions.TypeVar("State", default=None)
+else:
+    State = TypeVar("State")
 
 
 class Registration(JobOptions, total=False):
@@ -47,7 +63,7 @@ class JobQueue(QueueConnection, Generic[State]):
     """Does no I/O until first use, and works from any number of event loops, threads and forks."""
 
     def __init__(
-        self: "JobQueue[State]",
+        self,
         url: str | None = None,
         *,
         connections: Mapping[str, str] | None = None,
