@@ -11,7 +11,7 @@ from aqueue.model.errors import AqueueError
 from aqueue.model.retry import Retry
 from aqueue.model.text import describe, printable
 from aqueue.runtime import log
-from aqueue.worker import logs, process
+from aqueue.worker import logs, process, usage
 from aqueue.worker.loading import load_app
 from aqueue.worker.parameters import CONNECTION, SECONDS, Number
 from aqueue.worker.worker import Worker
@@ -27,8 +27,9 @@ def _option(flag: str, default: object, kind: Any, description: str) -> Any:
     )
 
 
-@click.command("worker", context_settings={"help_option_names": ["-h", "--help"]})
-@click.argument("app_path", metavar="MODULE[:APP]", envvar="AQUEUE_APP", required=False)
+@click.command("worker", cls=usage.Command, context_settings=usage.SETTINGS)
+@click.argument("app_path", metavar="[MODULE[:APP]]", required=False)
+@usage.app_option
 @click.option(
     "--queue",
     "queues",
@@ -64,10 +65,10 @@ def main(
 ) -> None:
     """Run the jobs of an app, such as myapp.jobs or myapp.jobs:app.
 
-    Without MODULE, AQUEUE_APP names the app. The first SIGTERM or SIGINT stops claiming and gives
-    running jobs the grace; the second cuts the grace short. Both exit 0. A fatal error exits 1.
+    The first SIGTERM or SIGINT stops claiming and gives running jobs the grace; the second cuts
+    the grace short. Both exit 0. A fatal error exits 1.
     """
-    if not app_path:
+    if not (app_path := app_path or usage.chosen_app()):
         raise click.UsageError("name the app, as in myapp.jobs, or set AQUEUE_APP")
     process.on_stop_signal(sys.exit)  # Nothing is claimed yet.
     lines = logs.install(log_level, log_format)
@@ -80,7 +81,7 @@ def main(
         retry = Retry(**{name: options.pop(name) for name in vars(_RETRY)})
         worker = Worker(app, queues=queues or None, retry=retry, **options)
     except ValueError as error:
-        raise click.UsageError(printable(str(error))) from None
+        raise click.UsageError(str(error)) from None
     process.on_stop_signal(worker.stop)
     process.run_and_exit(_serve(worker, lines))
 
@@ -104,6 +105,7 @@ def _report(error: Exception, lines: logs.Lines) -> int:
     """Say in one line why the command ends."""
     exception, message = describe(error)
     text = message if isinstance(error, AqueueError) else f"{exception}: {message}"
+    log.event(logging.DEBUG, "Cause of the exit", error)
     if isinstance(lines, logs.JsonLines):
         log.event(logging.CRITICAL, "Worker exited", error=text)
     else:

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import logging
+import os
 import sys
 import threading
 import time
@@ -18,11 +19,17 @@ from aqueue.runtime import log
 
 LEVELS = ("debug", "info", "warning", "error", "critical")
 
+#: So many lines a second are written at once, so that a job that blocks the loop or kills the
+#: process is the last one that the log names. Past that, a write per line would slow the worker.
+_UNBATCHED = 500
+
+_FRACTIONS = [f".{millisecond:03}Z" for millisecond in range(1000)]
+
 _encode = msgspec.json.Encoder(enc_hook=str).encode
 
 
 class Lines(logging.Handler):
-    """Writes the event loop's INFO lines once per turn of the loop, and all others at once."""
+    """Writes each line at once; only a flood of aqueue's INFO lines waits for the loop's turn."""
 
     def __init__(self, stream: TextIO) -> None:
         super().__init__()
@@ -30,8 +37,9 @@ class Lines(logging.Handler):
         self._waiting: list[str] = []
         self._loop: asyncio.AbstractEventLoop | None = None
         self._loop_thread: int | None = None
-        self._millisecond = 0
-        self._time = ""
+        self._flush_is_due = False
+        self._second = (0, "")
+        self._allowance = _UNBATCHED
 
     def follow(self, loop: asyncio.AbstractEventLoop | None) -> None:
         """Batch by the turns of this thread's `loop`; with None, batch no more."""
@@ -48,9 +56,13 @@ class Lines(logging.Handler):
             or logging.root.handlers != [self]
         ):
             return False
-        if not self._waiting and self._loop is not None:
-            self._loop.call_soon(self.flush)
         self._waiting.append(self._info(self._stamp(time.time()), text, context))
+        if self._allowance > 0 or self._loop is None:
+            self._allowance -= 1
+            self.flush()
+        elif not self._flush_is_due:
+            self._flush_is_due = True
+            self._loop.call_soon(self._end_turn)
         return True
 
     def emit(self, record: logging.LogRecord) -> None:
@@ -71,11 +83,20 @@ class Lines(logging.Handler):
                 self._stream.write("\n".join(lines) + "\n")
                 self._stream.flush()
 
+    def disown(self) -> None:
+        """In a forked child: the waiting lines and the loop are the parent's."""
+        self._waiting, self._loop, self._loop_thread = [], None, None
+
+    def _end_turn(self) -> None:
+        self._flush_is_due = False
+        self.flush()
+
     def _stamp(self, moment: float) -> str:
-        if (millisecond := int(moment * 1000)) != self._millisecond:
-            second = time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(millisecond // 1000))
-            self._millisecond, self._time = millisecond, f"{second}.{millisecond % 1000:03}Z"
-        return self._time
+        second, text = self._second
+        if second != int(moment):
+            second, text = int(moment), time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(moment))
+            self._second, self._allowance = (second, text), _UNBATCHED
+        return text + _FRACTIONS[int((moment - second) * 1000)]
 
     def _info(self, stamp: str, text: str, context: dict[str, Any]) -> str:
         return f"{stamp} INFO     {log.message(text, context)}"
@@ -83,9 +104,7 @@ class Lines(logging.Handler):
     def _line(self, stamp: str, record: logging.LogRecord) -> str:
         source = "" if record.name == log.logger.name else f"{record.name}: "
         head = printable(f"{stamp} {record.levelname:8} {source}{record.getMessage()}")
-        # The margin keeps an exception's text from passing for a line of the log.
-        trace = (f"  | {printable(line)}" for line in _traceback(record).splitlines())
-        return "\n".join([head, *trace])
+        return "\n".join([head, *with_margin(_traceback(record))])
 
 
 class JsonLines(Lines):
@@ -114,7 +133,14 @@ def install(level: str, log_format: str) -> Lines:
     logging.captureWarnings(True)
     log.logger.setLevel(number)
     log.take_info = handler.take_info
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=handler.disown)
     return handler
+
+
+def with_margin(trace: str) -> list[str]:
+    """A traceback's lines, so marked that an exception's text can't pass for other output."""
+    return [f"  | {printable(line)}" for line in trace.splitlines()]
 
 
 def _traceback(record: logging.LogRecord) -> str:
