@@ -9,6 +9,7 @@ import msgspec
 from aqueue.backends.base import Claimed, ClaimRequest
 from aqueue.backends.sql.base import SqlBackend
 from aqueue.backends.sql.leases import DUE, NEXT_DUE
+from aqueue.backends.sql.postgres_bookmarks import Bookmarks
 from aqueue.backends.sql.postgres_wakeups import Wakeups
 from aqueue.backends.sql.statements import (
     CLAIM,
@@ -43,31 +44,56 @@ INSERT = f"""
     ) AS job
 """
 
-# MATERIALIZED, or the planner may rerun the pick and lease more jobs than were asked for. The
-# lateral join stops at the limit, so a later queue is read only if the earlier ones ran out.
-# While scheduled jobs are due nothing is picked, since one of them may have to go first.
-# The last row is no job: it carries the clock and the next due time.
-_CLAIM = f"""
-    WITH clock AS MATERIALIZED (SELECT :now AS moment, ({NEXT_DUE}) AS next_due),
-    picked AS MATERIALIZED (
-        SELECT job.ctid AS place, row_number() OVER () AS turn
-        FROM unnest(:queues::text[]) AS served(name), LATERAL (
+
+def _claim(*ranges: str) -> str:
+    """A claim that reads each queue's `ranges` of the ready index, in order.
+
+    The pick is MATERIALIZED, or the planner may rerun it and lease more jobs than were asked for.
+    It stops at the limit, so a later queue or range is read only if the earlier ones ran out.
+    While scheduled jobs are due nothing is picked, since one of them may have to go first.
+    The last row is no job: it carries the clock and the next due time.
+    """
+    picks = " UNION ALL ".join(
+        f"""SELECT * FROM (
             SELECT ctid FROM aqueue_jobs
-            WHERE state = 'ready' AND queue = served.name AND {IN_TIME}
-                AND NOT EXISTS (SELECT FROM aqueue_paused WHERE queue = served.name)
+            WHERE state = 'ready' AND queue = served.name AND {within} AND {IN_TIME}
             ORDER BY {CLAIM_ORDER} LIMIT :limit FOR UPDATE SKIP LOCKED
-        ) AS job
-        WHERE :promoted OR NOT EXISTS (SELECT FROM clock WHERE next_due <= moment)
-        LIMIT :limit
-    ),
-    claimed AS (
-        UPDATE aqueue_jobs SET {CLAIM} FROM picked WHERE ctid = picked.place
-        RETURNING turn, {DELIVERY.format(attempt="attempts")}
+        ) AS part"""
+        for within in ranges
     )
-    (SELECT {DELIVERY.format(attempt="attempts")} FROM claimed ORDER BY turn)
-    UNION ALL
-    SELECT NULL, NULL, NULL, NULL, NULL, NULL, moment, next_due, NULL, NULL, NULL FROM clock
-"""
+    bookmarks = ", :priorities::int[], :run_ats::float8[], :job_ids::text[]"
+    served = (
+        f"unnest(:queues::text[]{bookmarks}) AS served(name, mark_priority, mark_run_at, mark_id)"
+        if len(ranges) > 1
+        else "unnest(:queues::text[]) AS served(name)"
+    )
+    columns = f"{DELIVERY.format(attempt='attempts')}, priority, run_at"
+    return f"""
+        WITH clock AS MATERIALIZED (SELECT :now AS moment, ({NEXT_DUE}) AS next_due),
+        picked AS MATERIALIZED (
+            SELECT job.ctid AS place, row_number() OVER () AS turn
+            FROM {served}, LATERAL ({picks}) AS job
+            WHERE (:promoted OR NOT EXISTS (SELECT FROM clock WHERE next_due <= moment))
+                AND served.name <> ALL (ARRAY(SELECT queue FROM aqueue_paused))
+            LIMIT :limit
+        ),
+        claimed AS (
+            UPDATE aqueue_jobs SET {CLAIM} FROM picked WHERE ctid = picked.place
+            RETURNING turn, {columns}
+        )
+        (SELECT {columns} FROM claimed ORDER BY turn)
+        UNION ALL
+        SELECT NULL, NULL, NULL, NULL, NULL, NULL, moment, next_due, NULL, NULL, NULL, NULL, NULL
+        FROM clock
+    """
+
+
+_CLAIM_FROM_HEAD = _claim("TRUE")
+_CLAIM_FROM_BOOKMARK = _claim(
+    "priority > mark_priority",
+    "priority = mark_priority AND (run_at, id) > (mark_run_at, mark_id)",
+    "priority < mark_priority",
+)
 
 _PROMOTE = f"""
     WITH due AS MATERIALIZED ({DUE})
@@ -92,6 +118,7 @@ class PostgresBackend(SqlBackend):
     def __init__(self, url: Url, *, create: bool) -> None:
         super().__init__(url, create=create)
         self._wakeups = Wakeups(self.link)
+        self._bookmarks = Bookmarks()
 
     async def close(self) -> None:
         try:
@@ -132,20 +159,29 @@ class PostgresBackend(SqlBackend):
         token, retry = request.token, request.worker_retry
 
         async def claim(session: Session, promoted: bool = False) -> Claimed:
+            bookmarks = {} if request.certain else self._bookmarks.for_claim(request.queues)
             *rows, clock = await session.fetch(
-                _CLAIM,
+                _CLAIM_FROM_BOOKMARK if bookmarks else _CLAIM_FROM_HEAD,
                 queues=request.queues,
                 limit=request.limit,
                 token=token,
                 lease=request.lease,
                 worker_retry=retry,
                 promoted=promoted,
+                **bookmarks,
             )
             now, next_due = clock[6:8]
             if next_due is not None and next_due <= now and not promoted:
                 await session.execute(_PROMOTE)
                 return await claim(session, promoted=True)
-            deliveries = [Delivery(token, now, retry, *row) for row in rows]
+            deliveries = [Delivery(token, now, retry, *row[:-2]) for row in rows]
+            if len(rows) == request.limit:
+                last, (priority, run_at) = deliveries[-1], rows[-1][-2:]
+                self._bookmarks.advance(len(rows), last.queue, priority, run_at, last.id)
+            else:
+                self._bookmarks.drop()
+                if bookmarks:
+                    next_due = now  # Look again at once, from the head.
             return Claimed(deliveries, None if next_due is None else next_due - now)
 
         return await self.link.run(claim)
