@@ -194,11 +194,17 @@ async def test_a_deleted_queue_is_declared_again(rig):
         assert numbers(await claim_some(broker, certain=False)) == [2]
 
 
+async def test_many_first_pushes_at_once_all_go_through(rig):
+    brokers = [await rig.broker() for _ in range(4)]
+    for queue in "abcde":
+        assert await asyncio.gather(*(push(each, job(0, queue)) for each in brokers)) == [{}] * 4
+
+
 async def test_a_full_queue_refuses_pushes_and_retries_and_loses_nothing(rig):
     limited = {"x-max-length": 1, "x-overflow": "reject-publish"}
     async with rig.amqp() as channel:
         await channel.declare_queue(rig.prefix + "default", durable=True, arguments=limited)
-    broker = await rig.broker()
+    broker = await rig.broker(timeout=2)
     [note] = await broker.prepare(["default"])
     assert "other arguments" in note
     await push(broker, job(0))

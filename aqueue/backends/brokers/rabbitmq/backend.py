@@ -23,6 +23,7 @@ from aqueue.backends.brokers.rabbitmq.link import (
 )
 from aqueue.backends.brokers.rabbitmq.publisher import Publisher
 from aqueue.model.errors import (
+    BackendError,
     ConfigurationError,
     PayloadTooLargeError,
     TransientError,
@@ -50,6 +51,8 @@ class RabbitBackend(ClaimingBroker):
         self._pinged_at = 0.0
         #: For each job queue that is known to exist, the longest delay that has its queue.
         self._declared: dict[str, float] = {}
+        #: By queue, when its latest run of refusals began, and when it last refused.
+        self._refusing: dict[str, tuple[float, float]] = {}
         self._largest_message: float = float("inf")
 
     async def open(self) -> None:
@@ -154,6 +157,18 @@ class RabbitBackend(ClaimingBroker):
                 await asyncio.wait([answer])
         if not all(parcel.stored or parcel.refusal for parcel in parcels):
             raise self._why_unanswered(link)
+        for parcel in parcels:
+            if type(parcel.refusal) is BackendError and self._has_just_begun_refusing(parcel.queue):
+                raise TransientError(str(parcel.refusal))
+
+    def _has_just_begun_refusing(self, queue: str) -> bool:
+        """A queue that is starting or electing a leader refuses just as a full one does."""
+        now = time.monotonic()
+        first, latest = self._refusing.get(queue, (now, now))
+        if now - latest > self.url.timeout:
+            first = now
+        self._refusing[queue] = first, now
+        return now - first < self.url.timeout / 5
 
     def _why_unanswered(self, link: Publisher) -> Exception:
         self._declared.clear()
