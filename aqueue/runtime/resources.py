@@ -46,7 +46,8 @@ class Resources:
             self._pushers[name] = (
                 InlinePusher(self.setup) if inline else StoringPusher(self.connection(name))
             )
-        return self._pushers[name]
+        wrap = self.setup.wrap_pusher
+        return self._pushers[name] if wrap is None else wrap(self._pushers[name])
 
     def results(self, name: str | None) -> Results:
         if name not in self._results:

@@ -108,6 +108,8 @@ class Settler:
             for attempt in chunk:
                 attempt.stored = True
                 attempt.lost = attempt.outcome in lost
+            if connection.setup.meter is not None:
+                connection.setup.meter(connection.name, chunk)
 
     async def _send(self, attempts: list[Attempt]) -> list[Outcome]:
         repeated, attempts[0].sent = attempts[0].sent, True

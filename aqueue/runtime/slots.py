@@ -57,6 +57,7 @@ class Slots:
 
     async def _run(self, attempt: Attempt) -> None:
         current.set(attempt)
+        began = None if self._setup.meter is None else monotonic()
         result = None
         error: BaseException | None = None
         try:
@@ -80,6 +81,8 @@ class Slots:
         except BaseException as raised:  # Even SystemExit fails this attempt and nothing else.
             error = raised
         attempt.cancellable = False
+        if began is not None:
+            attempt.ran_for = monotonic() - began
         if attempt.outcome is None:
             if error is None and attempt.interruption is None:
                 attempt.complete(result)
