@@ -44,6 +44,15 @@ class Inspection:
         """`stats` for each queue that holds jobs or that a registered job names."""
         return await self._stats(None)
 
+    async def backlog(self) -> dict[str, Stats]:
+        """`stats_by_queue` with None for finished jobs, so a long history doesn't slow it."""
+        connection, queues = self._connection(), self._setup.queues()
+        found = await connection.call(connection.backend.backlog, queues)
+        return {
+            name: replace(stats, completed=None, failed=None, expired=None, cancelled=None)
+            for name, stats in sorted((dict.fromkeys(queues, Stats()) | found).items())
+        }
+
     async def ready(self, limit: int = 10, queue: str | None = None) -> list[JobRecord]:
         """The jobs that could be claimed now, in claim order. Claims nothing."""
         connection = self._connection()

@@ -154,6 +154,10 @@ class Backend(ABC):
         A queue with no jobs may be left out by a backend that knows every figure.
         """
 
+    async def backlog(self, queues: Sequence[str]) -> dict[str, Stats]:
+        """`counts` of every queue, where the figures for finished jobs won't be read."""
+        return await self.counts(queues, only=False)
+
     @abstractmethod
     async def clear(self, queue: str, limit: int) -> int:
         """Drop waiting jobs and count them. Called again if it dropped exactly `limit`."""

@@ -73,6 +73,14 @@ class SqlHistory(SqlLeases):
         return jobs
 
     async def counts(self, queues: Sequence[str], *, only: bool) -> dict[str, Stats]:
+        return await self._count(queues, only, FINISHED)
+
+    async def backlog(self, queues: Sequence[str]) -> dict[str, Stats]:
+        return await self._count(queues, False, ())
+
+    async def _count(
+        self, queues: Sequence[str], only: bool, finished: Sequence[Status]
+    ) -> dict[str, Stats]:
         chosen = " AND queue IN :queues" if only else ""
         claimable = f"CASE WHEN {_CLAIMABLE} AND state <> 'held' AND {_UNPAUSED} THEN run_at END"
         parts = [
@@ -82,7 +90,7 @@ class SqlHistory(SqlLeases):
         ] + [
             f"SELECT queue, '{state}', count(*), 0, NULL FROM aqueue_jobs WHERE state = '{state}'"
             f"{' AND finished_at IS NOT NULL' if state in FINISHED else ''}{chosen} GROUP BY queue"
-            for state in ("in_progress", *FINISHED)
+            for state in ("in_progress", *finished)
         ]
 
         async def count(session: Session) -> dict[str, Stats]:
