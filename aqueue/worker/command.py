@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import sys
+from contextlib import nullcontext
 from typing import Any
 
 import click
@@ -14,6 +15,7 @@ from aqueue.runtime import log
 from aqueue.worker import logs, process, usage
 from aqueue.worker.loading import load_app
 from aqueue.worker.parameters import CONNECTION, SECONDS, Number
+from aqueue.worker.probes import Probes
 from aqueue.worker.worker import Worker
 
 _WORKER = Worker.__init__.__kwdefaults__ or {}
@@ -54,11 +56,15 @@ def _option(flag: str, default: object, kind: Any, description: str) -> Any:
 @_option("--base-delay", _RETRY.base_delay, SECONDS, "The first delay; it doubles per attempt.")
 @_option("--max-delay", _RETRY.max_delay, SECONDS, "The longest delay.")
 @_option("--jitter", _RETRY.jitter, Number("0..1"), "How much of a delay is left to chance.")
+@_option("--http-port", None, int, "Serve /live, /ready and /metrics on this port.")
+@_option("--http-host", "127.0.0.1", str, "The address that --http-port listens on.")
 @_option("--log-level", "info", click.Choice(logs.LEVELS, False), "The least that is logged.")
 @_option("--log-format", "text", click.Choice(list(logs.FORMATS), False), "On standard error.")
 def main(
     app_path: str | None,
     queues: tuple[str, ...],
+    http_port: int | None,
+    http_host: str,
     log_level: str,
     log_format: str,
     **options: Any,
@@ -80,18 +86,20 @@ def main(
     try:
         retry = Retry(**{name: options.pop(name) for name in vars(_RETRY)})
         worker = Worker(app, queues=queues or None, retry=retry, **options)
+        probes = None if http_port is None else Probes(worker, http_port, http_host)
     except ValueError as error:
         raise click.UsageError(str(error)) from None
     process.on_stop_signal(worker.stop)
-    process.run_and_exit(_serve(worker, lines))
+    process.run_and_exit(_serve(worker, probes, lines))
 
 
-async def _serve(worker: Worker, lines: logs.Lines) -> int:
+async def _serve(worker: Worker, probes: Probes | None, lines: logs.Lines) -> int:
     """Returns the exit code."""
     lines.follow(asyncio.get_running_loop())
     try:
         try:
-            await worker.run()
+            async with probes or nullcontext():
+                await worker.run()
         finally:
             await worker.app.close()
     except Exception as error:
