@@ -91,7 +91,8 @@ class MysqlSession:
         self._connection.close()
 
     def begin(self) -> None:
-        self._in_transaction, self._unsent = True, self._begin
+        if not self._in_transaction:
+            self._in_transaction, self._unsent = True, self._begin
 
     async def commit(self, *last: str) -> int:
         """Run the `last` statements, end the transaction, and count the rows that they matched."""

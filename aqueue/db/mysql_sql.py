@@ -28,13 +28,14 @@ _REWRITES = [
     (rf"FROM {_BY_KEY}", r"FROM \1 FORCE INDEX (PRIMARY) "),
     (r"FROM aqueue_jobs(?=\s+WHERE state =)", r"\g<0> FORCE INDEX (aqueue_jobs_line)"),
     (r"FROM aqueue_jobs(?=\s+WHERE deadline )", r"\g<0> FORCE INDEX (aqueue_jobs_deadline)"),
+    ("FOR SHARE", "LOCK IN SHARE MODE"),
     # Not INSERT IGNORE, which would also let bad values through.
     (
         r"(?s)(INSERT INTO \w+ \((\w+).*)ON CONFLICT DO NOTHING",
         r"\1ON DUPLICATE KEY UPDATE \2 = \2",
     ),
 ]
-_INSERT = re.compile(r"(?s)\s*(INSERT .*?VALUES )(\([^()]*\))(.*)")
+_INSERT = re.compile(r"(?s)\s*((?:INSERT|REPLACE) .*?VALUES )(\([^()]*\))(.*)")
 _is_plain = re.compile(r"[A-Za-z0-9_ .,/-]*").fullmatch
 
 # Too many connections, a server going down, lost links, lock timeouts, deadlocks, killed
@@ -61,9 +62,8 @@ def _double(value: float) -> str:
 
 
 def _list(values: Sequence[Any]) -> str:
-    if values and type(values[0]) is str and (joined := "".join(values)).isascii():
-        if joined.encode().isalnum():  # Ids, which needn't be looked at one by one.
-            return "('" + "','".join(values) + "')"
+    if values and type(values[0]) is str and "".join(values).encode(errors="replace").isalnum():
+        return "('" + "','".join(values) + "')"  # Ids, which needn't be looked at one by one.
     return f"({','.join(map(literal, values)) or 'NULL'})"
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import msgspec
 
 from aqueue.backends.sql.leases import SqlLeases
-from aqueue.backends.sql.statements import CLAIM_ORDER, LEASED, Change
+from aqueue.backends.sql.statements import LEASED, Change
 from aqueue.db.link import Session, clock
 from aqueue.model.gates import Gate, GateChange, Revise
 
@@ -81,8 +81,9 @@ class SqlGates(SqlLeases):
         for change in changes:
             if change.free:
                 rows = await session.fetch(
-                    "SELECT id FROM aqueue_jobs WHERE state = 'held' AND gate = :gate "
-                    f"ORDER BY {CLAIM_ORDER} LIMIT :limit FOR UPDATE",
+                    "SELECT id FROM aqueue_jobs WHERE state = 'held' "
+                    f"AND {self.indexes.gate} = :gate "
+                    f"ORDER BY {self.indexes.claim_order} LIMIT :limit FOR UPDATE",
                     gate=change.key,
                     limit=change.free + 1,
                 )

@@ -18,15 +18,7 @@ _STORED = """
     run_at, expires_at, created_at, finished_at
 """
 _UNPAUSED = "queue NOT IN (SELECT queue FROM aqueue_paused)"
-_CLAIMABLE = f"run_at <= :now AND {IN_TIME}"
-
-# Each state has an index of its own, and these are their orders.
-_PENDING_ORDERS = {
-    "ready": f"queue, {CLAIM_ORDER}",
-    "scheduled": "run_at",
-    "held": f"gate, {CLAIM_ORDER}",
-}
-_FINISHED = "state = :status AND finished_at IS NOT NULL"
+_PENDING_STATES = ("ready", "scheduled", "held")
 
 
 class SqlHistory(SqlLeases):
@@ -35,10 +27,11 @@ class SqlHistory(SqlLeases):
 
     async def ready(self, queue: str | None, limit: int) -> list[StoredJob]:
         def first(state: str) -> str:
+            order = self.indexes.claim_order if state == "ready" else CLAIM_ORDER
             return f"""SELECT * FROM (
                 SELECT id, priority, run_at FROM aqueue_jobs
-                WHERE state = '{state}' AND {_CLAIMABLE} AND {_UNPAUSED}{where(queue=queue)}
-                ORDER BY {CLAIM_ORDER} LIMIT :limit
+                WHERE {self._in_state(state, queue)} AND {self._claimable()} AND {_UNPAUSED}
+                ORDER BY {order} LIMIT :limit
             ) AS {state}_jobs"""
 
         rows = await self.link.fetch(
@@ -55,17 +48,20 @@ class SqlHistory(SqlLeases):
     async def history(
         self, status: Status, queue: str | None, name: str | None, limit: int
     ) -> list[StoredJob]:
+        indexes = self.indexes
         if status == "pending":
-            parts = [(f"state = '{state}'", order) for state, order in _PENDING_ORDERS.items()]
-        elif status == "in_progress":
-            parts = [("state = 'in_progress'", "lease_until")]
+            orders = {
+                "ready": f"{indexes.queue}, {indexes.claim_order}",
+                "scheduled": indexes.run_at,
+                "held": f"{indexes.gate}, {indexes.claim_order}",
+            }
         else:
-            parts = [(_FINISHED, "finished_at DESC, queue DESC, id DESC")]
+            running = status == "in_progress"
+            orders = {status: indexes.lease_until if running else indexes.newest_first}
         jobs: list[StoredJob] = []
-        for which, order in parts:
+        for state, order in orders.items():
             jobs += await self._select(
-                f"{which}{where(queue=queue, name=name)} ORDER BY {order} LIMIT :limit",
-                status=status,
+                f"{self._in_state(state, queue)}{where(name=name)} ORDER BY {order} LIMIT :limit",
                 queue=queue,
                 name=name,
                 limit=limit - len(jobs),
@@ -82,14 +78,17 @@ class SqlHistory(SqlLeases):
         self, queues: Sequence[str], only: bool, finished: Sequence[Status]
     ) -> dict[str, Stats]:
         chosen = " AND queue IN :queues" if only else ""
-        claimable = f"CASE WHEN {_CLAIMABLE} AND state <> 'held' AND {_UNPAUSED} THEN run_at END"
+        claimable = (
+            f"CASE WHEN {self._claimable()} AND state <> 'held' AND {_UNPAUSED} "
+            f"THEN {self.indexes.run_at} END"
+        )
         parts = [
             f"SELECT queue, 'pending', count(*), count({claimable}), min({claimable}) "
             f"FROM aqueue_jobs WHERE state = '{state}'{chosen} GROUP BY queue"
-            for state in _PENDING_ORDERS
+            for state in _PENDING_STATES
         ] + [
-            f"SELECT queue, '{state}', count(*), 0, NULL FROM aqueue_jobs WHERE state = '{state}'"
-            f"{' AND finished_at IS NOT NULL' if state in FINISHED else ''}{chosen} GROUP BY queue"
+            f"SELECT queue, '{state}', count(*), 0, NULL FROM aqueue_jobs "
+            f"WHERE {self._in_state(state)}{chosen} GROUP BY queue"
             for state in ("in_progress", *finished)
         ]
 
@@ -112,8 +111,8 @@ class SqlHistory(SqlLeases):
 
     async def throughput(self, start: float, step: float, steps: int) -> list[dict[Status, int]]:
         counts = ", ".join(
-            f"(SELECT count(*) FROM aqueue_jobs WHERE state = '{status}' "
-            "AND finished_at >= :start AND finished_at < :end)"
+            f"(SELECT count(*) FROM aqueue_jobs WHERE {self._in_state(status)} "
+            f"AND {self.indexes.finished_at} >= :start AND {self.indexes.finished_at} < :end)"
             for status in FINISHED
         )
 
@@ -127,15 +126,30 @@ class SqlHistory(SqlLeases):
         return await self.link.run(count)
 
     async def prune(self, before: float, status: Status, limit: int) -> int:
-        which = f"{_FINISHED} AND finished_at < :before ORDER BY finished_at"
-        return await self._delete_first(which, limit, status=status, before=before)
+        finished_at = self.indexes.finished_at
+        which = f"{self._in_state(status)} AND {finished_at} < :before ORDER BY {finished_at}"
+        return await self._delete_first(which, limit, before=before)
 
     async def clear(self, queue: str, limit: int) -> int:
         cleared = 0
-        for state in _PENDING_ORDERS:
-            which = f"state = '{state}' AND queue = :queue"
+        for state in _PENDING_STATES:
+            which = self._in_state(state, queue)
             cleared += await self._delete_first(which, limit - cleared, queue=queue)
         return cleared
+
+    def _in_state(self, state: str, queue: str | None = None) -> str:
+        """A condition that the state's index serves. With a `queue` it takes `:queue`."""
+        which, indexes = f"state = '{state}'", self.indexes
+        if state not in ("ready", "held"):
+            which += indexes.timed
+        if state in FINISHED:
+            which += f" AND {indexes.finished_at} IS NOT NULL"
+        if queue is not None:
+            which += f" AND {indexes.queue if state == 'ready' else 'queue'} = :queue"
+        return which
+
+    def _claimable(self) -> str:
+        return f"{self.indexes.run_at} <= :now AND {IN_TIME}"
 
     async def _delete_first(self, which: str, limit: int, **values: Any) -> int:
         async def delete(session: Session) -> int:

@@ -13,9 +13,9 @@ from aqueue.backends.sql.statements import (
     DELIVERY,
     IN_TIME,
     LEASED,
-    PENDING,
     Change,
     Ending,
+    Indexes,
     end_lease,
     ending,
 )
@@ -45,6 +45,9 @@ NEXT_DUE = "SELECT min(run_at) FROM aqueue_jobs WHERE state = 'scheduled'"
 
 
 class SqlLeases(StatefulBackend):
+    indexes = Indexes()
+    due = DUE
+
     def __init__(self, url: Url, *, create: bool) -> None:
         super().__init__(url, create=create)
         self.link = create_link(url)
@@ -178,7 +181,7 @@ class SqlLeases(StatefulBackend):
         return await self.link.transact(pick_and_lease)
 
     async def promote(self, session: Session) -> None:
-        if due := await session.fetch(DUE):
+        if due := await session.fetch(self.due):
             await session.execute(
                 "UPDATE aqueue_jobs SET state = 'ready' WHERE id IN :ids",
                 ids=[row[0] for row in due],
@@ -188,8 +191,8 @@ class SqlLeases(StatefulBackend):
         self, limit: int, lease: float, token: int, spare: Sequence[int]
     ) -> list[Delivery]:
         which = (
-            "state = 'in_progress' AND lease_until <= :now AND NOT (token IN :spare) "
-            "ORDER BY lease_until"
+            f"state = 'in_progress'{self.indexes.timed} AND {self.indexes.lease_until} <= :now "
+            f"AND NOT (token IN :spare) ORDER BY {self.indexes.lease_until}"
         )
         taken = await self._take(which, lease, token, limit=limit, spare=[token, *spare])
         for delivery in taken:
@@ -197,8 +200,7 @@ class SqlLeases(StatefulBackend):
         return taken
 
     async def take_overdue(self, limit: int, lease: float, token: int) -> list[Delivery]:
-        which = f"expires_at <= :now AND {PENDING} ORDER BY expires_at"
-        taken = await self._take(which, lease, token, limit=limit)
+        taken = await self._take(self.indexes.overdue, lease, token, limit=limit)
         for delivery in taken:
             delivery.kind = "overdue"
         return taken

@@ -24,6 +24,22 @@ CLAIM = """
 """
 
 
+class Indexes(NamedTuple):
+    """The words that lead a statement to an index. By default each state has a partial one."""
+
+    #: Ready jobs are ordered within a queue, and held ones within a gate.
+    queue: str = "queue"
+    gate: str = "gate"
+    claim_order: str = CLAIM_ORDER
+    #: The other states are ordered by a time. `timed` follows the condition that names one.
+    timed: str = ""
+    run_at: str = "run_at"
+    lease_until: str = "lease_until"
+    finished_at: str = "finished_at"
+    newest_first: str = "finished_at DESC, queue DESC, id DESC"
+    overdue: str = f"expires_at <= :now AND {PENDING} ORDER BY expires_at"
+
+
 def insert_jobs(*, job_id: str, args: str, plan: str) -> str:
     """An insert that lacks only its FROM. `plan` goes before each of `Plan`'s field names."""
     due = f"COALESCE({plan}run_at, :now) + {plan}delay"
