@@ -7,7 +7,12 @@ from dataclasses import asdict
 
 import uvloop
 
-from tests.benchmarks.features import applications, draining, operations  # noqa: F401 (registers)
+from tests.benchmarks.features import (  # noqa: F401 (registers)
+    applications,
+    draining,
+    monitoring,
+    operations,
+)
 from tests.benchmarks.features.bench import Bench
 from tests.benchmarks.features.registry import FEATURES
 
