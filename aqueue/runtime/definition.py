@@ -9,6 +9,7 @@ from aqueue.model.cron import Cron
 from aqueue.model.limits import Limit
 from aqueue.model.names import check_name
 from aqueue.model.options import PushOptions, make_plan, unpack_options
+from aqueue.model.values import to_json
 from aqueue.runtime.processes.locating import locate
 
 
@@ -49,6 +50,11 @@ class Definition:
                     f"{', '.join(self.codec.parameters) or 'none'}"
                 )
         self.rules = [rule for limit in limits for rule in limit.rules(name)]
+        # As they would be stored, so that passing the default gives the same key as leaving it out.
+        keyed = {limit.key for limit in limits}
+        self._key_defaults = {
+            key: _as_stored(value) for key, value in self.codec.defaults.items() if key in keyed
+        }
         self.cron = cron
         required = [each for each in self.codec.parameters if each not in self.codec.defaults]
         if cron is not None and required:
@@ -58,5 +64,12 @@ class Definition:
             )
 
     def gate_keys(self, args: bytes) -> list[str]:
-        arguments = self.codec.defaults | load_args(args)
+        arguments = self._key_defaults | load_args(args)
         return list({rule.gate_key(arguments): None for rule in self.rules})
+
+
+def _as_stored(default: Any) -> Any:
+    try:
+        return load_args(to_json({"default": default}))["default"]
+    except (TypeError, ValueError):  # Such as a sentinel, which no push can pass.
+        return None

@@ -63,18 +63,27 @@ class Limiter:
             with suppress(UnavailableError):
                 await self.sweep(queues, due_only=True)
 
-    async def sweep(self, queues: Sequence[str], *, due_only: bool) -> None:
-        """A worker sweeps every gate when it starts, because its code's limits may be new."""
-        backend, after = self._connection.stateful, ""
+    async def sweep(self, queues: Sequence[str], *, due_only: bool) -> bool:
+        """Returns whether it opened a gate whose limit is gone.
+
+        A worker sweeps every gate when it starts, because its code's limits may be new.
+        """
+        backend, rules = self._connection.stateful, self._connection.setup.rules
+        after, opened = "", False
         while backend is not None:
             keys = await self._connection.call(
                 backend.gates_to_review, due_only=due_only, after=after, limit=_PAGE
             )
-            if keys:
-                await self._revise(keys, sweeper_queues=queues)
+            unfinished = keys
+            while unfinished:  # Jobs that have no limit don't come back to free the next ones.
+                changes = await self._revise(unfinished, sweeper_queues=queues)
+                freeing = (change.key for change in changes if change.free)
+                unfinished = [key for key in freeing if key.partition(":")[0] not in rules]
+                opened = opened or bool(unfinished)
             if len(keys) < _PAGE:
-                return
+                break
             after = keys[-1]
+        return opened
 
     async def _revise(
         self,

@@ -57,6 +57,8 @@ class Manual:
                 while crew.slots.started < limit and crew.error is None:
                     claimed = await crew.claim(tuple(queues), 1, certain=True)
                     if not claimed.deliveries:
+                        if await self._open_former_gates(queues):
+                            continue
                         break
                     take_turns(queues, {claimed.deliveries[0].queue})
                     await crew.wait_until_idle()
@@ -75,6 +77,8 @@ class Manual:
             request = ClaimRequest(tuple(queues), 1, lease, new_token(), retry, certain=True)
             attempts = connection.attempts((await request_jobs(connection, request)).deliveries)
             if not attempts:
+                if await self._open_former_gates(queues):
+                    continue
                 return None
             claim = Claim(attempts[0], connection.name)
             if self._must_not_be_handed_out(claim):
@@ -111,6 +115,10 @@ class Manual:
             if cancelled:
                 attempt.interrupt("cancelled")
         return not attempt.lost
+
+    async def _open_former_gates(self, queues: Sequence[str]) -> bool:
+        """Code with no limits looks only when it is idle, for jobs that an earlier limit held."""
+        return not self._connection.setup.rules and await self._limiter.sweep(queues, due_only=True)
 
     def _must_not_be_handed_out(self, claim: Claim) -> bool:
         if not claim._attempt.must_not_run():
