@@ -82,12 +82,12 @@ def serve(channel_fd: int, lifeline: int) -> None:
     channel = socket.socket(fileno=channel_fd)
     channel.set_inheritable(False)
     requests = channel.makefile("rb")
-    own_id = os.getpid()
+    inherited = [channel_fd]
 
     def leave_channel() -> None:
         # A process that a handler forks mustn't hide this one's death, or resist `terminate()`.
-        if os.getppid() == own_id:
-            os.dup2(os.open(os.devnull, os.O_RDWR), channel_fd, inheritable=False)
+        if inherited:
+            os.dup2(os.open(os.devnull, os.O_RDWR), inherited.pop(), inheritable=False)
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
     os.register_at_fork(after_in_child=leave_channel)

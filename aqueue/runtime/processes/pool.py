@@ -45,8 +45,10 @@ class _Child:
         self.loaded: set[str] = set()
         self._loop = asyncio.get_running_loop()
         self._channel, their_channel = socket.socketpair()
-        self._lifeline, their_lifeline = socket.socketpair()
-        with their_channel, their_lifeline:
+        # A pipe, because a socket sends no signal while a thread is reading it.
+        reading, writing = os.pipe()
+        self._lifeline = os.fdopen(writing, "wb", 0)
+        with their_channel, os.fdopen(reading, "rb", 0) as their_lifeline:
             fds = (their_channel.fileno(), their_lifeline.fileno())
             self._process = subprocess.Popen(
                 [sys.executable, "-c", _START, *map(str, (*fds, *sys.path))],
