@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import update_wrapper
 from typing import Any, Generic, ParamSpec, TypeVar, Unpack
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from aqueue.model.codec import ValueCodec
 from aqueue.model.durations import Duration, to_seconds
@@ -14,6 +14,7 @@ from aqueue.model.job import Job, Plan
 from aqueue.model.options import PushOptions, make_plan, override
 from aqueue.runtime.definition import Definition
 from aqueue.runtime.loops import PerLoop
+from aqueue.support.background import Caller, Lent
 
 P = ParamSpec("P")
 #: What the handler returns, once awaited.
@@ -38,6 +39,11 @@ class Route(Struct, eq=False):
         job = Job(new_job_id(), args, self.plan)
         job_id = await self.loops.get().pusher(self.connection).push(job, self.tx)
         return JobRef(job_id, job_id != job.id, self)
+
+    def push_sync(self, args: bytes) -> "JobRef[Any]":
+        caller = Caller()
+        route = self if self.tx is None else structs.replace(self, tx=Lent(self.tx, caller))
+        return caller.wait_for(lambda: route.push(args))
 
 
 def make_route(
@@ -114,6 +120,10 @@ class JobPusher(Generic[P, R]):
     async def push(self, /, *args: P.args, **kwargs: P.kwargs) -> JobRef[R]:
         """Returns once the job is durable."""
         return await self._route.push(self._definition.codec.encode(args, kwargs))
+
+    def push_sync(self, /, *args: P.args, **kwargs: P.kwargs) -> JobRef[R]:
+        """`push` for code that isn't async: blocks this thread until the job is durable."""
+        return self._route.push_sync(self._definition.codec.encode(args, kwargs))
 
     def prepare(self, /, *args: P.args, **kwargs: P.kwargs) -> PreparedJob[R]:
         return PreparedJob(self._definition.codec.encode(args, kwargs), self._route)

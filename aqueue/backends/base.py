@@ -15,7 +15,7 @@ belongs to one event loop, and takes concurrent calls. Each worker has an instan
 
 import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import ClassVar, NamedTuple
 
 from msgspec import Struct
@@ -65,6 +65,8 @@ class Backend(ABC):
     longest_attempt: float | None = None
     #: Whether `clear` reaches jobs that are not due yet.
     clears_delayed: ClassVar[bool] = True
+    #: Whether workers in other processes depend on `announce_committed` to start promptly.
+    announces: ClassVar[bool] = False
 
     def __init__(self, url: Url, *, create: bool) -> None:
         """Check the URL's options, with no I/O. `create` allows making what doesn't exist."""
@@ -100,8 +102,12 @@ class Backend(ABC):
         """
 
     async def push_in(self, tx: object, jobs: Sequence[Job]) -> NotStored:
-        """Push inside the caller's transaction. Its driver's errors are left as they are."""
+        """Push inside the caller's transaction, and wake nobody."""
         raise UnsupportedError(f"{self.title} can't push inside a transaction; that takes SQL")
+
+    async def announce_committed(self, queues: Mapping[str, str]) -> list[str]:
+        """Given queues by job id, return the jobs that no transaction hides, and wake workers."""
+        return []
 
     async def requeue(self, jobs: Sequence[Job]) -> dict[str, str]:
         """Push jobs again under their old, distinct ids, replacing what is stored for those.

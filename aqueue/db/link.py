@@ -4,7 +4,7 @@ Shared statements are plain SQL with four conventions, which each link turns int
 
 - `:name` is a parameter, and `:now` is the server's clock in seconds since 1970;
 - `IN :name` takes a list, which must not be empty;
-- `FOR UPDATE [SKIP LOCKED]` locks rows, where the database has row locks;
+- `FOR UPDATE [SKIP LOCKED]` and `FOR SHARE` lock rows, where the database has row locks;
 - `ON CONFLICT DO NOTHING` ends an insert that may meet a duplicate key.
 """
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import lru_cache
 from typing import Any, TypeVar
 from urllib.parse import quote, urlencode
 
@@ -10,7 +9,7 @@ import asyncpg
 
 from aqueue.db.link import Link, Row, Session, Work
 from aqueue.db.pool import Pool
-from aqueue.db.postgres_sql import translate
+from aqueue.db.postgres_sql import numbered
 from aqueue.model.errors import BackendError, ConfigurationError, TransientError, UnavailableError
 from aqueue.support.urls import COMMON_OPTIONS, Url
 
@@ -34,13 +33,6 @@ _SESSION_SETTINGS = """
 _TRANSIENT_STATES = ("08", "40", "57", "55P03", "25006", "25P03", "53300")
 
 
-@lru_cache(maxsize=512)
-def _numbered(sql: str) -> tuple[str, tuple[str, ...]]:
-    names: dict[str, int] = {}
-    text = translate(sql, lambda name: f"${names.setdefault(name, len(names) + 1)}")
-    return text, tuple(names)
-
-
 class AsyncpgSession:
     def __init__(self, connection: Any) -> None:
         self.connection = connection
@@ -52,18 +44,18 @@ class AsyncpgSession:
         self.connection.terminate()
 
     async def fetch(self, sql: str, /, **values: Any) -> Sequence[Row]:
-        text, names = _numbered(sql)
+        text, names = numbered(sql)
         rows: Sequence[Row] = await self.connection.fetch(text, *[values[name] for name in names])
         return rows
 
     async def execute(self, sql: str, /, **values: Any) -> int:
-        text, names = _numbered(sql)
+        text, names = numbered(sql)
         tag = await self.connection.execute(text, *[values[name] for name in names])
         count = tag.rpartition(" ")[2]
         return int(count) if count.isdigit() else 0
 
     async def execute_many(self, sql: str, rows: Sequence[Mapping[str, Any]], /) -> None:
-        text, names = _numbered(sql)
+        text, names = numbered(sql)
         await self.connection.executemany(text, [[row[name] for name in names] for row in rows])
 
 

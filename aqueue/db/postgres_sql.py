@@ -1,18 +1,23 @@
 """The shared statements in PostgreSQL's dialect, for any of its drivers."""
 
 import re
-from collections.abc import Callable
+from functools import lru_cache
 
 from aqueue.db.link import PARAMETER
 
 _NOW = "date_part('epoch', statement_timestamp())"
 
 
-def translate(sql: str, placeholder: Callable[[str], str]) -> str:
+@lru_cache(maxsize=512)
+def numbered(sql: str) -> tuple[str, tuple[str, ...]]:
+    """The statement with `$1` and so on, and the names of those parameters."""
+    names: dict[str, int] = {}
+
     def replace(match: re.Match[str]) -> str:
         is_list, name = match.groups()
         if name == "now":
             return _NOW
-        return f"= ANY({placeholder(name)})" if is_list else placeholder(name)
+        placeholder = f"${names.setdefault(name, len(names) + 1)}"
+        return f"= ANY({placeholder})" if is_list else placeholder
 
-    return PARAMETER.sub(replace, sql)
+    return PARAMETER.sub(replace, sql), tuple(names)

@@ -22,7 +22,7 @@ T = TypeVar("T")
 #: Seconds to add to the clock, by file or by folder. `aqueue.testing` moves time with it.
 clock_offsets: dict[str, float] = {}
 
-_ROW_LOCKS = re.compile(r"\s+FOR UPDATE( SKIP LOCKED)?")
+_ROW_LOCKS = re.compile(r"\s+FOR (UPDATE|SHARE)( SKIP LOCKED)?")
 _BUSY_SECONDS = 0.25  # Short, so that a call that passed its deadline frees its thread soon.
 
 

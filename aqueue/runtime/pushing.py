@@ -18,6 +18,7 @@ from aqueue.model.options import unpack_options
 from aqueue.model.retry import Retry
 from aqueue.runtime import log
 from aqueue.runtime.attempt import Attempt, current
+from aqueue.runtime.commits import CommitWatch
 from aqueue.runtime.connection import Connection
 from aqueue.runtime.handlers import Handlers, decode
 from aqueue.runtime.setup import Setup
@@ -42,6 +43,7 @@ class StoringPusher:
         self._plain = Batcher(self._send)
         # Apart, because a unique key can wait for somebody's open transaction.
         self._unique = Batcher(self._send)
+        self._commits = CommitWatch(connection)
 
     async def push(self, job: Job, tx: object) -> str:
         if tx is None:
@@ -70,6 +72,7 @@ class StoringPusher:
     async def close(self) -> None:
         await self._plain.flush()
         await self._unique.flush()
+        await self._commits.close()
 
     async def _send(self, waiters: list[_Waiter]) -> None:
         outage: UnavailableError | None = None
@@ -123,7 +126,9 @@ class StoringPusher:
         if tx is not None and connection.setup.settings.captured_in is None:
             await connection.open()  # Tables are never made in the caller's transaction.
             check(connection, jobs)
-            return await backend.push_in(tx, jobs)
+            not_stored = await backend.push_in(tx, jobs)
+            self._commits.add(jobs, not_stored)
+            return not_stored
         not_stored = await connection.persist(push, seconds=seconds)
         if connection.setup.wakers:
             connection.setup.wake_workers(connection.name, {job.plan.queue for job in jobs})

@@ -113,6 +113,7 @@ _END_LEASES = f"""
 
 class PostgresBackend(SqlBackend):
     title = "PostgreSQL"
+    announces = True
     link: PostgresLink
 
     def __init__(self, url: Url, *, create: bool) -> None:
