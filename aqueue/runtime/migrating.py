@@ -11,6 +11,7 @@ from aqueue.support.urls import Url
 
 T = TypeVar("T")
 
+#: Only for a server that has just answered: changing a large table takes long.
 _MIGRATION_SECONDS = 600.0
 
 
@@ -24,16 +25,22 @@ async def migrate(resources: Resources, names: Iterable[str | None] | None) -> l
     parts: list[schema.Part] = ["failed_jobs"]
     for name in chosen:
         connection = resources.connection(name)
-        backend = connection.backend
-        done += await _patiently(partial(backend.migrate, resources.setup.queues()), backend.url)
+        backend, queues = connection.backend, resources.setup.queues()
+        seconds = backend.url.timeout * (2 + len(queues))
+        if connection.stateful is not None:
+            seconds = _MIGRATION_SECONDS
+            await _within(backend.url.timeout, connection.stateful.now, backend.url)
+        done += await _within(seconds, partial(backend.migrate, queues), backend.url)
         if connection.stateful is None and "marks" not in parts:
             parts.append("marks")
     if has_store:
         link = resources.store().service.link
+        await _within(link.url.timeout, resources.store().service.now, link.url)
         for part in parts:
-            done.append(await _patiently(partial(schema.migrate, link, part), link.url))
+            step = partial(schema.migrate, link, part)
+            done.append(await _within(_MIGRATION_SECONDS, step, link.url))
     return done
 
 
-async def _patiently(step: Callable[[], Awaitable[T]], url: Url) -> T:
-    return await persist(lambda _: step(), _MIGRATION_SECONDS, url)
+async def _within(seconds: float, step: Callable[[], Awaitable[T]], url: Url) -> T:
+    return await persist(lambda _: step(), seconds, url)
