@@ -53,5 +53,6 @@ def migrate(
 
 @with_app
 async def _apply(app: App, connection: str | None) -> None:
-    for line in await app.migrate(None if connection is None else [connection]):
+    done = await app.migrate(None if connection is None else [connection])
+    for line in done or ["Nothing to do."]:
         say(line)

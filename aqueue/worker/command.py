@@ -3,8 +3,9 @@
 import asyncio
 import logging
 import sys
+from collections.abc import Callable
 from contextlib import nullcontext
-from typing import Any
+from typing import Any, TypeVar
 
 import click
 
@@ -18,11 +19,13 @@ from aqueue.worker.parameters import CONNECTION, SECONDS, Number
 from aqueue.worker.probes import Probes
 from aqueue.worker.worker import Worker
 
+F = TypeVar("F", bound=Callable[..., Any])
+
 _WORKER = Worker.__init__.__kwdefaults__ or {}
 _RETRY = Retry()
 
 
-def _option(flag: str, default: object, kind: Any, description: str) -> Any:
+def _option(flag: str, default: object, kind: Any, description: str) -> Callable[[F], F]:
     metavar = "N" if kind is int else None
     return click.option(
         flag, default=default, type=kind, metavar=metavar, help=description, show_default=True
@@ -89,8 +92,22 @@ def main(
         probes = None if http_port is None else Probes(worker, http_port, http_host)
     except ValueError as error:
         raise click.UsageError(str(error)) from None
-    process.on_stop_signal(worker.stop)
+    process.on_stop_signal(_stopper(worker))
     process.run_and_exit(_serve(worker, probes, lines))
+
+
+def _stopper(worker: Worker) -> Callable[[], None]:
+    signalled = False
+
+    def stop() -> None:
+        nonlocal signalled
+        worker.stop()
+        # It has no outcome to store, and may be stuck starting, in a lifespan that hangs.
+        if signalled and not worker.healthy and not worker.processed:
+            process.exit_soon(0)
+        signalled = True
+
+    return stop
 
 
 async def _serve(worker: Worker, probes: Probes | None, lines: logs.Lines) -> int:

@@ -8,7 +8,7 @@ import click
 from aqueue.model.durations import LONGEST
 
 
-class Number(click.ParamType):
+class Number(click.ParamType):  # type: ignore[type-arg, unused-ignore]
     """From 0 up, and finite. With `or_none`, the word "none" too."""
 
     def __init__(self, name: str, *, or_none: bool = False) -> None:
@@ -29,7 +29,7 @@ class Number(click.ParamType):
         return number
 
 
-class Name(click.ParamType):
+class Name(click.ParamType):  # type: ignore[type-arg, unused-ignore]
     """Text without the spaces around it."""
 
     name = "name"

@@ -45,6 +45,14 @@ def run_and_exit(main: Coroutine[Any, Any, int]) -> NoReturn:
     sys.exit(code)
 
 
+def exit_soon(code: int) -> None:
+    """Unless the process ends by itself first."""
+    timer = threading.Timer(_LEFTOVER_SECONDS, _exit_now, [code])
+    timer.daemon = True
+    timer.start()
+    atexit.register(timer.cancel)
+
+
 def _new_loop() -> asyncio.AbstractEventLoop:
     try:
         import uvloop

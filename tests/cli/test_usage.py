@@ -1,5 +1,6 @@
 """Finding the app, help, exit codes and one-line errors."""
 
+import socket
 import subprocess
 import sys
 
@@ -126,6 +127,21 @@ def test_an_unreachable_server_gives_one_line_and_no_password(cli, monkeypatch, 
         line = cli.error(*command.split())
         assert address in line
         assert "hunter2" not in line
+
+
+@pytest.mark.parametrize(
+    ("variable", "url"),
+    [
+        ("AQUEUE_URL", "postgresql://user@{address}/db?timeout=0.2"),
+        ("AQUEUE_URL", "redis://{address}?timeout=0.2"),
+        ("AQUEUE_URL", "sqs://?region=us-east-1&endpoint=http://{address}&timeout=0.2"),
+        ("AQUEUE_FAILED_STORE", "mysql://user@{address}/db?timeout=0.2"),
+    ],
+)
+def test_migrate_doesnt_wait_long_for_a_silent_server(cli, monkeypatch, variable, url):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        monkeypatch.setenv(variable, url.format(address=f"127.0.0.1:{silent.getsockname()[1]}"))
+        cli.error("migrate")
 
 
 def test_python_m_aqueue_and_the_script_are_the_command(cli):

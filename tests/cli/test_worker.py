@@ -15,6 +15,17 @@ from aqueue import Retry, Worker
 from aqueue.worker import command
 from tests.servers import free_port, wait_until
 
+HANGING_LIFESPAN = """
+import contextlib
+
+@contextlib.asynccontextmanager
+async def hang():
+    Path("started").touch()
+    yield await asyncio.sleep(600)
+
+app = JobQueue(lifespan=hang)
+"""
+
 
 def start_lingering(cli, how, *options):
     job_id = cli.push("linger_in_thread" if how == "thread" else "linger", {"how": how})
@@ -100,6 +111,15 @@ def test_a_handler_that_wont_stop_doesnt_block_the_exit(cli, how):
     assert process.wait(30) == 0
     assert "Worker stopped" in cli.output
     assert cli.output.endswith("said goodbye\n")
+
+
+def test_the_second_signal_ends_a_start_that_hangs(cli):
+    add_to_app(cli, HANGING_LIFESPAN)
+    process = cli.start(module="aqueue.worker")
+    wait_until((cli.folder / "started").exists, "the lifespan")
+    process.send_signal(signal.SIGTERM)
+    process.send_signal(signal.SIGINT)
+    assert process.wait(30) == 0
 
 
 def test_it_runs_on_uvloop_when_present_and_without(cli):
