@@ -28,14 +28,15 @@ from aqueue.model.errors import (
     UnavailableError,
     UnsupportedError,
 )
-from aqueue.model.job import Delivery
+from aqueue.model.job import Delivery, Outcome
 from aqueue.model.records import Stats
-from aqueue.support.calls import cancel_and_wait, persist
+from aqueue.support.calls import Signal, cancel_and_wait, persist
 from aqueue.support.urls import Url
 
 _LONGEST_DELAY = 900
 _LONGEST_POLL = 20
 _BRIEF_POLL = 2
+_LONGEST_GATHERING = 0.25
 #: A prefetched message is hidden for this many leases, so that it has one left when it is claimed.
 _PREFETCH_LEASES = 1.5
 _FORBIDDEN = re.compile(rb"[\x00-\x08\x0b\x0c\x0e-\x1f]")
@@ -76,6 +77,10 @@ class SqsBackend(ClaimingBroker):
         self._queues = Queues(self._client, self.prefix)
         self._pollers: dict[str, Poller] = {}
         self._keeper: asyncio.Task[None] | None = None
+        self._slots = 0
+        #: How many jobs have been claimed.
+        self._turnover = 0
+        self._turned = Signal()
         self._receipts: WeakValueDictionary[str, Receipt] = WeakValueDictionary()
 
     async def open(self) -> None:
@@ -205,6 +210,8 @@ class SqsBackend(ClaimingBroker):
 
     async def claim(self, request: ClaimRequest) -> Claimed:
         claimed = await super().claim(request)
+        self._turnover += len(claimed.deliveries)
+        self._turned.set()
         for poller in self._pollers.values():
             poller.fill()
         return claimed
@@ -218,7 +225,7 @@ class SqsBackend(ClaimingBroker):
         if self._keeper is None:
             loop = asyncio.get_running_loop()
             self._keeper = loop.create_task(self._keep_hidden(), context=Context())
-        errors = []
+        self._slots, errors = slots, []
         for queue in queues:
             if queue not in self._pollers:
                 self._pollers[queue] = Poller(
@@ -288,6 +295,23 @@ class SqsBackend(ClaimingBroker):
             for message, entry in entries.items():
                 if entry.done:
                     message.handle.hidden_until = now + entry.fields["VisibilityTimeout"]
+
+    async def settle(
+        self, outcomes: Sequence[Outcome], *, keep_completed: bool, repeated: bool
+    ) -> list[Outcome]:
+        began, until = self._turnover, time.monotonic() + _LONGEST_GATHERING
+        lost = await super().settle(outcomes, keep_completed=keep_completed, repeated=repeated)
+        # Requests are what SQS charges for. While there is a backlog each claim stands for a job
+        # that ended, so taking this long lets a full batch of outcomes gather for the next call.
+        while (
+            max(len(outcomes), MOST_ENTRIES) <= self._slots
+            and (self._turnover == began or (self._turnover - began) % MOST_ENTRIES)
+            and self._is_fed
+            and any(self._inbox.ready.values())
+            and (left := until - time.monotonic()) > 0
+        ):
+            await self._turned.wait(left)
+        return lost
 
     async def _delete(self, messages: Sequence[Message]) -> None:
         entries = {
