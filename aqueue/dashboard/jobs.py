@@ -3,9 +3,11 @@
 from starlette.responses import Response
 
 from aqueue import JobNotFoundError
-from aqueue.dashboard.visit import MOST_ROWS, PAGE, Visit
+from aqueue.dashboard.visit import MOST_ROWS, Visit
 from aqueue.model.ids import normal_id
 from aqueue.model.job import STATUSES, to_status
+
+_FEW = 5
 
 
 async def search(visit: Visit) -> Response:
@@ -32,7 +34,7 @@ async def listing(visit: Visit) -> Response:
     typed, queue, name = visit.text("status"), visit.text("queue"), visit.text("name")
     status, limit = None if typed is None else to_status(typed), visit.limit
     # With no status chosen, a few of each: a backend lists one status at a time.
-    shown = limit if status else PAGE // 5
+    shown = limit if status else _FEW
 
     found = {
         each: await connection.history(each, shown + 1, queue, name=name)

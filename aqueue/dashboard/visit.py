@@ -21,6 +21,7 @@ MOST_ROWS = 1000
 #: How long a page waits for costly figures before it goes out without them.
 _PATIENCE = 0.15
 _READING_SECONDS = 1.0
+_STALE_SECONDS = 10.0
 _MOST_READINGS = 64
 _MOST_FORM_BYTES = 4096
 
@@ -83,7 +84,7 @@ class Visit:
                 del self._readings[next(iter(self._readings))]
             self._readings[key] = Reading(read, _READING_SECONDS)
         reading: Reading[T] = self._readings[key]
-        return await reading.get(_PATIENCE)
+        return await reading.get(_PATIENCE, _STALE_SECONDS)
 
     def url(self, path: str, **query: object) -> str:
         """An address under the dashboard's prefix, on the same connection unless told."""

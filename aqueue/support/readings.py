@@ -1,6 +1,7 @@
 """Figures that are costly to read, shared by all who ask for them."""
 
 import asyncio
+import math
 from collections.abc import Callable, Coroutine
 from time import monotonic
 from typing import Any, Generic, TypeVar
@@ -22,16 +23,19 @@ class Reading(Generic[T]):
         self._error: Exception | None = None
         self._good_until = 0.0
 
-    async def get(self, patience: float) -> T | None:
+    async def get(self, patience: float, stale_for: float = math.inf) -> T | None:
         """Wait that long for a fresh result, then settle for the one before, or None.
 
-        If the latest read failed, raises its error.
+        One that lapsed over `stale_for` seconds ago is dropped. If the latest read failed, raises
+        its error.
         """
         task = self._task
         idle = task is None or task.done() or task.get_loop() is not asyncio.get_running_loop()
         if task is None or (idle and monotonic() >= self._good_until):
             task = self._task = asyncio.create_task(self._renew())
             idle = False
+            if monotonic() - self._good_until > stale_for:
+                self._value = None
         if not idle:
             await asyncio.wait([task], timeout=patience)
         return self.latest()
