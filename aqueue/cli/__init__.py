@@ -2,7 +2,7 @@
 
 import click
 
-from aqueue.cli import control, failed, inspection, migrate, prune
+from aqueue.cli import control, dashboard, failed, inspection, migrate, prune
 from aqueue.worker import command as worker
 from aqueue.worker import usage
 
@@ -18,6 +18,7 @@ class _Group(usage.Command, click.Group):
     context_settings=usage.SETTINGS,
     commands=[
         worker.main,
+        dashboard.dashboard,
         inspection.stats,
         inspection.ready,
         inspection.history,
