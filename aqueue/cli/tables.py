@@ -27,12 +27,14 @@ def print_table(rows: Sequence[Mapping[str, Any]], when_empty: str) -> None:
     widths = [max(map(cell_len, column)) for column in zip(names, *cells, strict=True)]
     numeric = [any(isinstance(row[name], int) for row in rows) for name in names]
     room = console.width if sys.stdout.isatty() else sys.maxsize
-    ends = accumulate(width + len(_GAP) for width in widths)
-    fitting = max(1, sum(end - len(_GAP) <= room for end in ends))
+    spare, gaps = room - sum(widths), len(names) - 1
+    gap = " " if gaps <= spare < gaps * len(_GAP) else _GAP  # Tight, if that makes it all fit.
+    ends = accumulate(width + len(gap) for width in widths)
+    fitting = max(1, sum(end - len(gap) <= room for end in ends))
 
     def line(texts: Sequence[str]) -> str:
         padded = map(_pad, texts[:fitting], widths, numeric)
-        return _GAP.join(padded).rstrip()
+        return gap.join(padded).rstrip()
 
     console.print(Text(line(names), "bold"), soft_wrap=True)
     below: list[Text] = []

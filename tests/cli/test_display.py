@@ -98,6 +98,11 @@ def test_tables_fit_80_columns_with_ids_whole(cli):
     assert long["text"] in cli("show", record.id).stdout
 
 
+def test_a_table_that_nearly_fits_is_tightened(cli):
+    cli.push("fine", queue="notifications")
+    assert len(cli.on_terminal("stats").splitlines()) == 1 + len(cli.json("stats")["queues"])
+
+
 @pytest.mark.parametrize(
     ("command", "bar"),
     [
