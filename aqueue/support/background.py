@@ -7,6 +7,7 @@ import threading
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
+from contextvars import ContextVar
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
@@ -15,6 +16,12 @@ from aqueue.support.threads import run_blocking
 T = TypeVar("T")
 
 _EXIT_SECONDS = 3.0
+
+# inline:// runs handlers on the loop. One that pushes in turn may be blocking it, so gets another.
+_depth = ContextVar("aqueue_sync_depth", default=0)
+_loops: dict[int, asyncio.AbstractEventLoop] = {}
+_loops_lock = threading.Lock()
+_inherited: list[asyncio.AbstractEventLoop] = []
 
 
 class Caller:
@@ -33,8 +40,9 @@ class Caller:
 
     def wait_for(self, call: Callable[[], Awaitable[T]]) -> T:
         """Run `call` on the loop, in a copy of this thread's context."""
-        loop = getattr(_local, "nested", _shared).loop()
-        loop.call_soon_threadsafe(self._start, call)
+        depth = _depth.get()
+        loop = _loop_at(depth)
+        loop.call_soon_threadsafe(self._start, call, depth)
         try:
             while not isinstance(mail := self._mail.get(), tuple):
                 mail()
@@ -46,7 +54,8 @@ class Caller:
             raise mail[1]
         return result
 
-    def _start(self, call: Callable[[], Awaitable[Any]]) -> None:
+    def _start(self, call: Callable[[], Awaitable[Any]], depth: int) -> None:
+        _depth.set(depth + 1)
         self._task = asyncio.create_task(self._answer(call))
 
     def _cancel(self) -> None:
@@ -78,55 +87,32 @@ class _DaemonExecutor(ThreadPoolExecutor):
         return done
 
 
-class _LoopThread:
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._loop: asyncio.AbstractEventLoop | None = None
-
-    def loop(self) -> asyncio.AbstractEventLoop:
-        with self._lock:
-            if self._loop is None:
-                loop = asyncio.new_event_loop()
-                loop.set_default_executor(_DaemonExecutor())
-                threading.Thread(target=_turn, args=[loop], name="aqueue-sync", daemon=True).start()
-                self._loop = loop
-                _started.append(self)
-            return self._loop
-
-    def close_links(self) -> None:
-        """Links close with a loop's async generators, and send their last wake-ups as they do."""
-        loop, self._loop = self._loop, None
-        if loop is not None:
-            loop.set_exception_handler(lambda *_: None)
-            with suppress(TimeoutError):
-                closing = asyncio.run_coroutine_threadsafe(loop.shutdown_asyncgens(), loop)
-                closing.result(_EXIT_SECONDS)
-
-
-def _turn(loop: asyncio.AbstractEventLoop) -> None:
-    # inline:// runs handlers here. One that pushes in turn can't wait for the loop that it blocks.
-    _local.nested = _LoopThread()
-    loop.run_forever()
-
-
-_local = threading.local()
-_shared = _LoopThread()
-_started: list[_LoopThread] = []
-_inherited: list[_LoopThread] = []
+def _loop_at(depth: int) -> asyncio.AbstractEventLoop:
+    with _loops_lock:
+        if depth not in _loops:
+            loop = asyncio.new_event_loop()
+            loop.set_default_executor(_DaemonExecutor())
+            threading.Thread(target=loop.run_forever, name="aqueue-sync", daemon=True).start()
+            _loops[depth] = loop
+        return _loops[depth]
 
 
 @atexit.register
-def _at_exit() -> None:
-    while _started:
-        _started.pop().close_links()
+def _close_links() -> None:
+    """Links close with a loop's async generators, and send their last wake-ups as they do."""
+    while _loops:
+        _, loop = _loops.popitem()
+        loop.set_exception_handler(lambda *_: None)
+        with suppress(TimeoutError):
+            asyncio.run_coroutine_threadsafe(loop.shutdown_asyncgens(), loop).result(_EXIT_SECONDS)
 
 
 def _after_fork() -> None:
     """The parent's loops have no thread here. They are kept, so that nothing finalises them."""
-    global _shared
-    _inherited.extend(_started)
-    _started.clear()
-    _shared = _LoopThread()
+    global _loops_lock
+    _inherited.extend(_loops.values())
+    _loops.clear()
+    _loops_lock = threading.Lock()
 
 
 if hasattr(os, "register_at_fork"):
