@@ -6,7 +6,7 @@ import sys
 import click
 
 from aqueue.cli.running import App, with_app
-from aqueue.worker import logs, process
+from aqueue.worker import logs
 
 
 @click.command()
@@ -32,5 +32,4 @@ async def dashboard(app: App, host: str, port: int) -> None:
     if not (errors := logging.getLogger("uvicorn.error")).handlers:
         errors.addHandler(logs.Lines(sys.stderr))
         errors.propagate = False
-    process.on_stop_signal(lambda: None)  # The server stops by itself, then raises it again.
     await serve(app, host, port, lambda address: click.echo(f"The dashboard is at {address}"))

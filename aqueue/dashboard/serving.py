@@ -8,6 +8,7 @@ from aqueue import ConfigurationError, JobQueue
 from aqueue.dashboard.routes import create
 from aqueue.dashboard.security import TokenAuth
 from aqueue.support.drivers import needing_extra
+from aqueue.worker.process import on_stop_signal
 
 with needing_extra("dashboard", "the dashboard"):
     import uvicorn
@@ -30,6 +31,9 @@ async def serve(app: JobQueue[Any], host: str, port: int, announce: Callable[[st
         ws="none",
         timeout_graceful_shutdown=_GRACE_SECONDS,
     )
+    server = uvicorn.Server(config)
+    # The server has handlers of its own, but once it has stopped it passes the signal on to these.
+    on_stop_signal(lambda: setattr(server, "should_exit", True))
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
         listener = socket.create_server((host, port), family=family)
@@ -41,4 +45,4 @@ async def serve(app: JobQueue[Any], host: str, port: int, announce: Callable[[st
         shown = _LOOPBACK_OF.get(host, host)
         shown = f"[{shown}]" if ":" in shown else shown
         announce(f"http://{shown}:{listener.getsockname()[1]}/?token={auth.token}")
-        await uvicorn.Server(config).serve([listener])
+        await server.serve([listener])
