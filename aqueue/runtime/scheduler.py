@@ -99,9 +99,11 @@ class Scheduler:
         """Take a schedule's next step, and return when to look at it again: `now` after a swap."""
         mark = _unpack(packed)
         if mark is None or (plan.name not in self._since and mark.version != cron.version):
-            mark = replace(mark or Mark("", now), version=cron.version, since=now)
-            await self._swap(plan, packed, mark)
-            return now
+            if mark is None or mark.reserved is None:
+                mark = replace(mark or Mark("", now), version=cron.version, since=now)
+                await self._swap(plan, packed, mark)
+                return now
+            self._since[plan.name] = now  # A write would make the other worker push again.
         since = self._since.setdefault(plan.name, mark.since)
         if (tick := owed_tick(cron, mark, since, now, self._token)) is None:
             if mark.reserved is not None and mark.reserved.until > now:

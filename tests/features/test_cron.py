@@ -167,6 +167,25 @@ async def test_old_and_new_workers_share_their_ticks_during_a_deploy(make_app, u
 
 
 @sqlite
+async def test_a_deploy_in_the_middle_of_a_push_does_not_repeat_it(make_app, set_clock):
+    old, new, pushes = make_app(), make_app(), []
+    schedule(old, "* * * * *")
+    schedule(new, "@daily")
+
+    class Interrupted(Scheduler):
+        async def _push(self, plan, tick):
+            pushes.append(tick)
+            await Scheduler(new._loops.get(), None).run_once()
+            return True
+
+    scheduler = Interrupted(old._loops.get(), None)
+    for moment in ("2026-01-01 12:00:01", "2026-01-01 12:01:01"):
+        set_clock(moment)
+        await scheduler.run_once()
+    assert len(pushes) == 1
+
+
+@sqlite
 @pytest.mark.parametrize("pushed", [False, True])
 async def test_a_crash_around_the_push_neither_loses_nor_repeats_the_tick(app, set_clock, pushed):
     class CrashError(Exception):

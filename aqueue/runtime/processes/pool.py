@@ -68,7 +68,6 @@ class _Child:
             await self._loop.sock_sendall(self._channel, wire.frame(request))
             while True:
                 length = int.from_bytes(await self._read(wire.LENGTH_BYTES))
-                reply: wire.Progressed | wire.Returned | wire.Raised
                 reply = wire.read_reply(await self._read(length))
                 if not isinstance(reply, wire.Progressed):
                     return reply

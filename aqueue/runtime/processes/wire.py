@@ -2,6 +2,7 @@
 
 import builtins
 import traceback
+from collections.abc import Callable
 from typing import Any
 
 import msgspec
@@ -100,8 +101,10 @@ def _base(name: str) -> type:
     return found if isinstance(found, type) and issubclass(found, BaseException) else Exception
 
 
-read_request = msgspec.msgpack.Decoder(Load | Run).decode
-read_reply = msgspec.msgpack.Decoder(Progressed | Returned | Raised).decode
+Reply = Progressed | Returned | Raised
+
+read_request: Callable[[bytes], Load | Run] = msgspec.msgpack.Decoder(Load | Run).decode
+read_reply: Callable[[bytearray], Reply] = msgspec.msgpack.Decoder(Reply).decode
 
 
 def frame(message: Struct) -> bytes:
