@@ -20,7 +20,7 @@ from aqueue.backends.sql.statements import (
     ending,
 )
 from aqueue.db import create_link, schema
-from aqueue.db.link import Session, Work, clock
+from aqueue.db.link import Row, Session, Work, clock
 from aqueue.model.errors import TransientError
 from aqueue.model.job import Delivery, Job, Outcome
 from aqueue.support.urls import Url
@@ -46,7 +46,6 @@ NEXT_DUE = "SELECT min(run_at) FROM aqueue_jobs WHERE state = 'scheduled'"
 
 class SqlLeases(StatefulBackend):
     indexes = Indexes()
-    due = DUE
 
     def __init__(self, url: Url, *, create: bool) -> None:
         super().__init__(url, create=create)
@@ -77,6 +76,15 @@ class SqlLeases(StatefulBackend):
     async def write(self, work: Work[T]) -> T:
         """Run one `insert`, or the ending of leases: writes that need no common transaction."""
         return await self.link.transact(work)
+
+    async def lock_first(
+        self, session: Session, columns: str, which: str, **values: Any
+    ) -> Sequence[Row]:
+        """Lock and read up to `limit` jobs that nobody has locked. `which` includes their order."""
+        return await session.fetch(
+            f"SELECT {columns} FROM aqueue_jobs WHERE {which} LIMIT :limit FOR UPDATE SKIP LOCKED",
+            **values,
+        )
 
     async def end_leases(self, session: Session, endings: Sequence[Ending]) -> int:
         """Apply each change where the token still holds the job, and count those."""
@@ -181,7 +189,9 @@ class SqlLeases(StatefulBackend):
         return await self.link.transact(pick_and_lease)
 
     async def promote(self, session: Session) -> None:
-        if due := await session.fetch(self.due):
+        run_at = self.indexes.run_at
+        which = f"state = 'scheduled'{self.indexes.timed} AND {run_at} <= :now ORDER BY {run_at}"
+        if due := await self.lock_first(session, "id", which, limit=1000):
             await session.execute(
                 "UPDATE aqueue_jobs SET state = 'ready' WHERE id IN :ids",
                 ids=[row[0] for row in due],
@@ -207,11 +217,8 @@ class SqlLeases(StatefulBackend):
 
     async def _take(self, which: str, lease: float, token: int, **values: Any) -> list[Delivery]:
         async def take(session: Session) -> list[Delivery]:
-            rows = await session.fetch(
-                f"SELECT :now, worker_retry, {DELIVERY.format(attempt='attempts')} "
-                f"FROM aqueue_jobs WHERE {which} LIMIT :limit FOR UPDATE SKIP LOCKED",
-                **values,
-            )
+            columns = f":now, worker_retry, {DELIVERY.format(attempt='attempts')}"
+            rows = await self.lock_first(session, columns, which, **values)
             deliveries = [Delivery(token, *row) for row in rows]
             if deliveries:
                 await session.execute(

@@ -17,7 +17,7 @@ from aqueue.backends.sql.statements import (
     Indexes,
     end_lease,
 )
-from aqueue.db.link import Session, Work
+from aqueue.db.link import Row, Session, Work
 from aqueue.db.mysql import MysqlLink, MysqlSession
 from aqueue.db.mysql_sql import PACKET_BYTES, Sql, literal, render
 from aqueue.model.job import Delivery, Job
@@ -38,8 +38,9 @@ _INDEXES = Indexes(
     newest_first="moment DESC, id DESC",
     overdue="deadline <= :now ORDER BY deadline",
 )
-_SCHEDULED = f"FROM aqueue_jobs WHERE state = 'scheduled'{_INDEXES.timed}"
-_CLOCK = f"SELECT :now, (SELECT moment {_SCHEDULED} ORDER BY moment LIMIT 1)"
+_CLOCK = f"""SELECT :now, (
+    SELECT moment FROM aqueue_jobs WHERE state = 'scheduled'{_INDEXES.timed} ORDER BY moment LIMIT 1
+)"""
 # The pause is a scalar, which is read once. NOT EXISTS can become a join, and then a sort.
 _READY = f"""
     FROM aqueue_jobs WHERE state = 'ready' AND lane = :queue AND {IN_TIME}
@@ -61,9 +62,6 @@ class MysqlBackend(SqlBackend):
     title = "MySQL"
     default_poll_interval = 0.1
     indexes = _INDEXES
-    due = f"""
-        SELECT id {_SCHEDULED} AND moment <= :now ORDER BY moment LIMIT 1000 FOR UPDATE SKIP LOCKED
-    """
     link: MysqlLink
 
     def __init__(self, url: Url, *, create: bool) -> None:
@@ -102,6 +100,18 @@ class MysqlBackend(SqlBackend):
 
     async def slot_holders(self, session: Session, jobs: Sequence[Job]) -> dict[str | None, str]:
         return await self._slots.holders(session, jobs)
+
+    async def lock_first(
+        self, session: Session, columns: str, which: str, **values: Any
+    ) -> Sequence[Row]:
+        # A locking scan of a range also locks the job just past it, which a claim would then skip.
+        rows = await session.fetch(
+            f"SELECT id FROM aqueue_jobs WHERE {which} LIMIT :limit", **values
+        )
+        if not (ids := [row[0] for row in rows]):
+            return ()
+        which = f"id IN :ids AND {which}"
+        return await super().lock_first(session, columns, which, ids=ids, **values)
 
     async def take_overdue(self, limit: int, lease: float, token: int) -> list[Delivery]:
         await self._slots.sweep()  # Maintenance is what calls this.
