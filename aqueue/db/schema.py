@@ -4,7 +4,6 @@ Step N of a part is the file `migrations/<dialect>/<part>_<N>.sql`.
 """
 
 from collections.abc import Iterable
-from importlib import resources
 from typing import Literal
 
 from aqueue.db.link import Link, Session
@@ -22,6 +21,8 @@ CREATE TABLE IF NOT EXISTS aqueue_schema (
 
 def statements(dialect: str, part: Part, stored: int = 0) -> list[str]:
     """What brings `part` from the `stored` version (0: absent) up to this code's."""
+    from importlib import resources  # Slow to import, and rarely needed.
+
     steps = []
     for version in range(stored + 1, VERSIONS[part] + 1):
         file = resources.files(__package__) / "migrations" / dialect / f"{part}_{version}.sql"

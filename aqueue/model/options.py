@@ -3,7 +3,6 @@
 import hashlib
 from collections.abc import Mapping
 from datetime import datetime
-from difflib import get_close_matches
 from functools import lru_cache
 from typing import Any, Literal, TypedDict, cast
 
@@ -101,6 +100,8 @@ def unique_slot(name: str, key: str | None) -> str | None:
 
 def refuse_unknown(options: Mapping[str, object], known: frozenset[str]) -> None:
     for name in sorted(options.keys() - known):
+        from difflib import get_close_matches
+
         if name in PushOptions.__optional_keys__:
             hint = "; it belongs to a push: job.using(...)"
         else:

@@ -147,14 +147,8 @@ async def test_a_delayed_job_never_runs_early(app):
 async def test_order_is_priority_then_due_time_then_push_order(app, backend):
     collect, seen = collecting(app)
     if backend not in STATEFUL:
-        try:
+        with pytest.raises(UnsupportedError, match="priority"):
             await collect.using(priority=5).push(0)
-        except UnsupportedError as error:
-            assert "priority" in str(error)
-            return
-        await app.push_many([collect.prepare(2), collect.using(priority=3).prepare(1)])
-        await drain(app, concurrency=1)
-        assert seen == [0, 1, 2]  # RabbitMQ has strict priorities from 4.3.
         return
     await collect.using(priority=-1).push(6)
     await app.push_many(collect.prepare(number) for number in (3, 4, 5))
