@@ -48,7 +48,7 @@ CREATE INDEX aqueue_jobs_leased ON aqueue_jobs (lease_until) WHERE state = 'in_p
 CREATE INDEX aqueue_jobs_deadline ON aqueue_jobs (expires_at)
     WHERE expires_at IS NOT NULL AND lease_until IS NULL AND finished_at IS NULL;
 
-CREATE INDEX aqueue_jobs_finished ON aqueue_jobs (state, finished_at, queue)
+CREATE INDEX aqueue_jobs_finished ON aqueue_jobs (state, finished_at, queue, name)
     WHERE finished_at IS NOT NULL;
 
 CREATE UNIQUE INDEX aqueue_jobs_unique ON aqueue_jobs (unique_slot) WHERE unique_slot IS NOT NULL;

@@ -32,7 +32,7 @@ CREATE INDEX aqueue_jobs_held ON aqueue_jobs (gate, priority DESC, run_at, id) W
 CREATE INDEX aqueue_jobs_leased ON aqueue_jobs (lease_until) WHERE state = 'in_progress';
 CREATE INDEX aqueue_jobs_deadline ON aqueue_jobs (expires_at)
     WHERE expires_at IS NOT NULL AND lease_until IS NULL AND finished_at IS NULL;
-CREATE INDEX aqueue_jobs_finished ON aqueue_jobs (state, finished_at, queue)
+CREATE INDEX aqueue_jobs_finished ON aqueue_jobs (state, finished_at, queue, name)
     WHERE finished_at IS NOT NULL;
 CREATE UNIQUE INDEX aqueue_jobs_unique ON aqueue_jobs (unique_slot) WHERE unique_slot IS NOT NULL;
 CREATE TABLE aqueue_paused (queue text NOT NULL PRIMARY KEY);
