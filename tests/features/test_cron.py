@@ -115,6 +115,12 @@ def test_the_latest_tick_is_the_one_that_stepping_finds(expression, change, shif
     assert cron.latest(until_moment - span, until_moment) == last
 
 
+def test_in_a_repeated_hour_the_next_tick_is_never_a_past_one():
+    second_pass = at("2026-10-25 01:10").timestamp()
+    following = Cron("30 2 * * *", "Europe/Paris").next_after(second_pass)
+    assert following == at("2026-10-26 01:30").timestamp()
+
+
 def test_seconds_do_not_change_how_a_fixed_time_meets_a_clock_change():
     cron = Cron("15 30 2 * * *", "Europe/Paris")
     assert cron.next_after(at("2026-03-29").timestamp()) == at("2026-03-29 01:00:15").timestamp()
@@ -162,6 +168,11 @@ async def test_old_and_new_workers_share_their_ticks_during_a_deploy(make_app, u
         set_clock(f"2026-01-01 00:0{minute}:01")
         for scheduler in schedulers * 2:
             await scheduler.run_once()
+    marks = old._loops.get().marks(None)[1]
+    settled = (await marks.read())[1]
+    for scheduler in schedulers:
+        await scheduler.run_once()
+        assert (await marks.read())[1] == settled  # Between ticks, neither undoes the other.
     await old.process_jobs(20)
     assert [tick.minute for tick in ticks] == [2, 3, 4, 6, 8, 9]
 

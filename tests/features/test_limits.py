@@ -174,6 +174,16 @@ async def test_a_deploy_that_raises_or_removes_a_limit_frees_its_jobs(make_app, 
     assert sorted(gauge.done) == list(range(count + 1))
 
 
+async def test_one_sweep_frees_all_that_a_removed_limit_held(make_app, monkeypatch):
+    monkeypatch.setattr("aqueue.model.limits.FREE_AT_ONCE", 2)
+    old, new = make_app(), make_app()
+    work = Gauge().job(old, Limit(rate=1, per=3600))
+    await old.push_many(work.prepare() for _ in range(10))
+    await drain(old)
+    await Limiter(new._loops.get().connection(None)).sweep(["default"], due_only=False)
+    assert (await new.stats()).ready == 9
+
+
 async def test_raising_a_concurrency_limit_frees_jobs_while_the_old_holder_runs(make_app):
     old, new, stuck, gauge = make_app(), make_app(), Gauge(is_open=False), Gauge()
     work = stuck.job(old, Limit(concurrent=1))
