@@ -10,6 +10,7 @@ from typing import Protocol
 from aqueue.backends.base import NotStored
 from aqueue.model.errors import (
     PayloadTooLargeError,
+    TransientError,
     UnavailableError,
     UnsupportedError,
 )
@@ -124,7 +125,13 @@ class StoringPusher:
             return await backend.push(jobs, repeated=repeated)
 
         if tx is not None and connection.setup.settings.captured_in is None:
-            await connection.open()  # Tables are never made in the caller's transaction.
+            try:
+                await connection.open()  # Tables are never made in the caller's transaction.
+            except TransientError as error:
+                raise TransientError(
+                    f"{error}; if your transaction is what keeps aqueue from making its tables, "
+                    "run `aqueue migrate` first"
+                ) from None
             check(connection, jobs)
             not_stored = await backend.push_in(tx, jobs)
             self._commits.add(jobs, not_stored)

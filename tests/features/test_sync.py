@@ -160,3 +160,12 @@ def test_inline_runs_nested_jobs_in_the_callers_context():
         with pytest.raises(SystemExit, match="the end"):
             count_down.push_sync(2)
     assert seen == [(2, "acme"), (1, "acme"), (0, "acme")] * 2
+
+
+def test_the_example_welcomes_each_user_once():
+    done = subprocess.run(
+        [sys.executable, "examples/sync_caller.py"], cwd=ROOT, capture_output=True, text=True
+    )
+    assert (done.returncode, done.stderr) == (0, "")
+    names = ["Ada", "Brian", "Chen", "Dara"]
+    assert sorted(done.stdout.splitlines()) == [f"Welcome, {name}" for name in names]

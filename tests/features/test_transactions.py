@@ -2,12 +2,14 @@ import asyncio
 import subprocess
 import sys
 import traceback
+from importlib import import_module
 
 import asyncpg
+import httpx
 import pytest
 
 from aqueue import BackendError, UnsupportedError, Worker
-from tests.features.callers import ASYNC, BLOCKING, CASES, case_id, transaction
+from tests.features.callers import ASYNC, BLOCKING, CASES, case_id, transaction, with_driver
 from tests.harness import ROOT, drain, until, with_options
 
 every_driver = pytest.mark.parametrize(
@@ -198,6 +200,15 @@ async def test_other_backends_refuse_a_transaction(note):
         await note.using(tx=object()).push("x")
 
 
+@pytest.mark.backends("sqlite")
+async def test_a_transaction_that_blocks_the_first_use_is_told_the_way_out(make_app, url):
+    app = make_app(with_options(url, timeout=0.6))
+    async with transaction(url, "aiosqlite") as caller:
+        await caller.execute("BEGIN IMMEDIATE")
+        with pytest.raises(BackendError, match=r"locked.*aqueue migrate"):
+            await app.push("note", {}, tx=caller.tx)
+
+
 def test_only_the_callers_driver_is_imported(tmp_path):
     script = f"""
 import sqlite3, sys
@@ -207,3 +218,28 @@ job.using(tx=sqlite3.connect("{tmp_path}/jobs.db")).push_sync()
 print(*{{"asyncpg", "psycopg", "pymysql", "aiomysql", "sqlalchemy"}} & sys.modules.keys())
 """
     assert subprocess.check_output([sys.executable, "-c", script], cwd=ROOT) == b"\n"
+
+
+@sql
+async def test_the_fastapi_example(app, url, backend, monkeypatch):
+    monkeypatch.setenv("DATABASE_URL", with_driver(url, ASYNC[backend][0]))
+    service = import_module("examples.fastapi_service")
+    monkeypatch.delitem(sys.modules, service.__name__)
+    transport, seen = httpx.ASGITransport(service.api), []
+
+    async def finished():
+        seen.append((await client.get(f"/reports/{ordered.json()['id']}")).json())
+        return seen[-1]["status"] == "completed"
+
+    async with (
+        service.lifespan(service.api),
+        httpx.AsyncClient(transport=transport, base_url="http://service") as client,
+    ):
+        refused = await client.post("/reports", params={"title": "Long", "pages": 101})
+        ordered = await client.post("/reports", params={"title": "Sales", "pages": 3})
+        await until(finished)
+    assert (refused.status_code, ordered.status_code) == (422, 202)
+    assert seen[-1]["progress"] == {"done": 3, "total": 3}
+    assert seen[-1]["result"] == "Sales: 3 pages"
+    stats = await app.stats()
+    assert (stats.pending, stats.in_progress, stats.completed) == (0, 0, 1)
