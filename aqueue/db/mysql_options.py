@@ -1,6 +1,7 @@
 """What a mysql:// URL says about the server, the login and TLS."""
 
 import ssl
+from dataclasses import replace
 from typing import Any
 
 from aqueue.model.errors import ConfigurationError
@@ -28,7 +29,7 @@ def connect_options(url: Url) -> tuple[dict[str, Any], bool]:
         for name, value in url.options.items()
         if name not in _IGNORED
     }
-    url = Url(**vars(url) | {"options": options})
+    url = replace(url, options=options)
     url.allow_options((*_OPTIONS, *_TLS_FILES, *_TLS_SWITCHES))
     if not url.path or len(url.hosts) > 1:
         raise ConfigurationError(f"{url} must name one server and a database: mysql://host/name")

@@ -4,7 +4,7 @@ import asyncio
 import atexit
 import os
 import threading
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from contextvars import ContextVar
@@ -32,9 +32,9 @@ class Caller:
         self._mail = SimpleQueue()
         self._task: asyncio.Task[None] | None = None
 
-    async def run(self, work: Callable[[], Any]) -> Any:
+    async def run(self, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
         """From the loop: have the waiting thread run `work`, an async function that only blocks."""
-        done: Future[Any] = Future()
+        done: Future[T] = Future()
         self._mail.put(lambda: _perform(done, lambda: run_blocking(work())))
         return await asyncio.wrap_future(done)
 

@@ -224,7 +224,7 @@ print(*{{"asyncpg", "psycopg", "pymysql", "aiomysql", "sqlalchemy"}} & sys.modul
 async def test_the_fastapi_example(app, url, backend, monkeypatch):
     monkeypatch.setenv("DATABASE_URL", with_driver(url, ASYNC[backend][0]))
     service = import_module("examples.fastapi_service")
-    monkeypatch.delitem(sys.modules, service.__name__)
+    del sys.modules[service.__name__]  # It reads its URL on import.
     transport, seen = httpx.ASGITransport(service.api), []
 
     async def finished():

@@ -3,15 +3,17 @@
 Statements go straight to the driver, even under SQLAlchemy, whose logs and errors quote parameters.
 """
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Coroutine, Mapping, Sequence
+from typing import Any, TypeVar
 
 from aqueue.db import mysql_sql
-from aqueue.db.callers.drivers import Driver, find_driver, is_a
+from aqueue.db.callers.drivers import Answer, Driver, find_driver, is_a
 from aqueue.db.link import Row
 from aqueue.model.errors import BackendError, TransientError
 from aqueue.support.background import Caller, Lent
 from aqueue.support.urls import Url
+
+T = TypeVar("T")
 
 _TITLES = {"sqlite": "SQLite", "postgres": "PostgreSQL", "mysql": "MySQL"}
 _SQLALCHEMY_ASYNC = ("AsyncSession", "async_scoped_session", "AsyncConnection")
@@ -38,7 +40,7 @@ class CallerSession:
         """Run statements that have their values written in."""
         return sum([(await self._query(text, None))[1] for text in statements])
 
-    async def _query(self, text: str, parameters: Any) -> tuple[Sequence[Row], int]:
+    async def _query(self, text: str, parameters: Any) -> Answer:
         driver = self._driver
         return await _call(lambda: driver.query(text, parameters), self._caller, driver)
 
@@ -64,8 +66,7 @@ async def join(tx: object, url: Url) -> CallerSession:
     async def session() -> CallerSession:
         return CallerSession(driver, caller)
 
-    joined: CallerSession = await _call(session, caller, driver)
-    return joined
+    return await _call(session, caller, driver)
 
 
 def _check_pairing(blocking: bool, caller: Caller | None) -> None:
@@ -99,7 +100,9 @@ def _begin_connection(connection: Any) -> object:
     return raw
 
 
-async def _call(work: Any, caller: Caller | None, driver: Driver | None = None) -> Any:
+async def _call(
+    work: Callable[[], Coroutine[Any, Any, T]], caller: Caller | None, driver: Driver | None = None
+) -> T:
     try:
         return await (work() if caller is None else caller.run(work))
     except Exception as error:
