@@ -46,6 +46,16 @@ def _sets_backend_itself(test):
     return False
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    """Some tests log lone surrogates, which xdist can't send from one process to another."""
+    report = yield
+    report.sections = [
+        (title, text.encode(errors="backslashreplace").decode()) for title, text in report.sections
+    ]
+    return report
+
+
 def pytest_terminal_summary(terminalreporter):
     reasons = {report.longrepr[2] for report in terminalreporter.stats.get("skipped", [])}
     wanted = sorted(reason.partition(SKIP_PREFIX)[2] for reason in reasons if SKIP_PREFIX in reason)

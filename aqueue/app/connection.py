@@ -131,16 +131,21 @@ class QueueConnection(Inspection):
 
     async def complete(self, claim: Claim) -> bool:
         """False if the job is no longer the caller's."""
-        return await self._manual(claim._connection).settle(claim, None)
+        return await self._holder(claim).settle(claim, None)
 
     async def fail(self, claim: Claim, error: BaseException | str) -> bool:
         """Fail the attempt as if its handler had raised `error`. False if it is no longer owned."""
         failure = error if isinstance(error, BaseException) else Exception(error)
-        return await self._manual(claim._connection).settle(claim, failure)
+        return await self._holder(claim).settle(claim, failure)
 
     async def renew(self, claim: Claim) -> Claim | None:
         """Extend the lease. None if the job was reclaimed or settled."""
-        return claim if await self._manual(claim._connection).renew(claim) else None
+        return claim if await self._holder(claim).renew(claim) else None
+
+    def _holder(self, claim: Claim) -> Manual:
+        if not isinstance(claim, Claim):
+            raise TypeError(f"this takes what claim() returned, not {type(claim).__name__}")
+        return self._manual(claim._connection)
 
     def _manual(self, name: str | None) -> Manual:
         resources = self._loops.get()

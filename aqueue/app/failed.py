@@ -164,14 +164,14 @@ class FailedJobs:
         status, job_id = filters.get("status"), filters.get("job_id")
         since, until = filters.get("since"), filters.get("until")
         return Selection(
-            queue=_text(filters.get("queue")),
+            queue=_text(filters, "queue"),
             connection=connection,
             bound=bound,
             status=None if status is None else to_status(status, ("failed", "expired")),
-            name=_text(filters.get("name")),
-            exception=_text(filters.get("exception")),
+            name=_text(filters, "name"),
+            exception=_text(filters, "exception"),
             job_id=None if job_id is None else normal_id(job_id) or "",
-            message_contains=_text(filters.get("message_contains")),
+            message_contains=_text(filters, "message_contains"),
             since=None if since is None else to_timestamp(since, "since"),
             until=None if until is None else to_timestamp(until, "until"),
         )
@@ -209,7 +209,9 @@ class FailedJobs:
         )
 
 
-def _text(text: str | None) -> str | None:
+def _text(filters: Filters, name: str) -> str | None:
+    if not isinstance(text := filters.get(name), str | None):
+        raise TypeError(f"the filter {name} takes a string, not {type(text).__name__}")
     return None if text is None else storable(text, 4096)
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from datetime import tzinfo
+from inspect import isasyncgenfunction, iscoroutinefunction
 from typing import (
     TYPE_CHECKING,
     Any,
@@ -32,6 +33,7 @@ from aqueue.runtime.setup import Middleware, Setup
 
 P = ParamSpec("P")
 R = TypeVar("R")
+F = TypeVar("F")
 if TYPE_CHECKING:  # So that a JobQueue with no lifespan needs no annotation.
     import typing_extensions
 
@@ -79,8 +81,8 @@ class JobQueue(QueueConnection, Generic[State]):
         setup = Setup(
             settings=Settings(url, connections, failed_store),
             listeners=Listeners(listeners),
-            middleware=list(middleware),
-            lifespan=lifespan,
+            middleware=[_check_factory(each, "middleware") for each in middleware],
+            lifespan=None if lifespan is None else _check_factory(lifespan, "lifespan"),
             lease=to_seconds(lease, "lease", positive=True),
             keep_completed=not delete_on_success,
             retention=None if retention is None else to_seconds(retention, "retention"),
@@ -163,3 +165,13 @@ class JobQueue(QueueConnection, Generic[State]):
         definition = Definition(function, name, PushOptions(**options), limits, cron, executor)  # type: ignore[typeddict-item]
         self._setup.register(definition)
         return JobFunction(self._loops, definition)
+
+
+def _check_factory(factory: F, setting: str) -> F:
+    """A wrong one would otherwise show only later, by failing every job."""
+    if not callable(factory) or isasyncgenfunction(factory) or iscoroutinefunction(factory):
+        raise TypeError(
+            f"{setting} takes a function that returns an async context manager, such as one "
+            f"decorated with @asynccontextmanager, not {factory!r:.80}"
+        )
+    return factory

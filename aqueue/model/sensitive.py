@@ -108,6 +108,17 @@ def _split(form: str) -> list[str]:
 NO_SECRETS = Secrets()
 
 
+def attach(error: BaseException, secrets: Secrets) -> None:
+    """For an error that leaves the job whose values it may repeat, and is shown elsewhere."""
+    if secrets:
+        vars(error)[MARK] = secrets
+
+
+def attached(error: BaseException) -> Secrets:
+    secrets: Secrets = vars(error).get(MARK, NO_SECRETS)
+    return secrets
+
+
 def mask(text: str, secrets: Secrets) -> str:
     """Replace each stretch of `text` that repeats a secret."""
     if not secrets:

@@ -101,6 +101,11 @@ class Attempt(Struct, eq=False):
     def gives_up(self) -> bool:
         return self.outcome is not None and self.outcome.status in ("failed", "expired")
 
+    @property
+    def secrets(self) -> Secrets:
+        definition = self.definition
+        return NO_SECRETS if definition is None else definition.codec.secrets(self.delivery.args)
+
     def interrupt(self, why: Interruption) -> None:
         if self.interruption is None:
             self.interruption, self.interrupted_at = why, monotonic()
@@ -165,8 +170,7 @@ class Attempt(Struct, eq=False):
         self.outcome.died = True
 
     def _blame(self, error: BaseException) -> str:
-        definition = self.definition
-        secrets = NO_SECRETS if definition is None else definition.codec.secrets(self.delivery.args)
+        secrets = self.secrets
         self.failure = Failure(error, secrets, *describe(error, secrets))
         return self.failure.text
 

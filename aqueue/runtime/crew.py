@@ -143,8 +143,9 @@ class Crew:
             await self.changed.wait()
 
     async def wait_for_handlers(self) -> None:
-        while self.slots.running or self._waiting_suspect is not None:
-            await self.changed.wait()
+        """All but those that are stuck, which are left to their leases."""
+        while len(self.slots.running) > len(self.slots.stuck()) or self.waiting:
+            await self.changed.wait(1)
 
     def interrupt_all(self) -> None:
         self.accepting = False

@@ -1,9 +1,12 @@
 """Hooks into the life of each job."""
 
+import asyncio
 from collections.abc import Awaitable, Callable, Iterable
 from inspect import isawaitable, iscoroutinefunction
 from typing import Any
 
+from aqueue.model.errors import AqueueError
+from aqueue.model.sensitive import attach
 from aqueue.runtime.attempt import RunningJob
 
 _Hook = Callable[..., Awaitable[None] | None]
@@ -69,5 +72,11 @@ class Listeners:
                 result = hook(*args)
                 if result is not None and isawaitable(result):
                     await result
+            except asyncio.CancelledError:
+                if (task := asyncio.current_task()) is not None and task.cancelling():
+                    raise
+                on_error(AqueueError(f"a listener's {name} raised CancelledError"))
             except (Exception, SystemExit) as error:
+                if isinstance(args[0], RunningJob):
+                    attach(error, args[0]._attempt.secrets)
                 on_error(error)

@@ -25,7 +25,10 @@ def event(level: int, text: str, error: BaseException | None = None, /, **contex
     # Not logger.log(), which walks the stack only to learn that the caller is this function.
     record = logger.makeRecord(logger.name, level, "", 0, message(text, context), (), exc_info)
     record.event, record.context = text, context
-    logger.handle(record)
+    try:
+        logger.handle(record)
+    except Exception:  # From a filter. It is shown as a handler's would be, and costs no job.
+        logging.Handler().handleError(record)
 
 
 def message(text: str, context: dict[str, Any]) -> str:

@@ -33,7 +33,8 @@ class Maintenance:
         #: The latest run took a full batch, so more abandoned jobs may be waiting.
         self.has_more = False
 
-    async def run_once(self) -> MaintenanceReport:
+    async def run_once(self, stopping: Callable[[], bool] = bool) -> MaintenanceReport:
+        """Once `stopping()` is true, no further batch begins."""
         connection, setup = self._connection, self._connection.setup
         if (backend := connection.stateful) is None:
             return MaintenanceReport()  # A broker does its own recovering.
@@ -43,12 +44,13 @@ class Maintenance:
         )
         self.has_more = len(abandoned) == BATCH
         report = await self._settle(abandoned, "abandoned")
-        while overdue := await connection.call(
-            backend.take_overdue, BATCH, setup.lease, new_token()
+        while not stopping() and (
+            overdue := await connection.call(backend.take_overdue, BATCH, setup.lease, new_token())
         ):
             report.expired += (await self._settle(overdue, "overdue")).expired
         if setup.retention is not None:
-            await prune(connection, await connection.call(backend.now) - setup.retention, FINISHED)
+            before = await connection.call(backend.now) - setup.retention
+            await prune(connection, before, FINISHED, stopping=stopping)
         return report
 
     async def _settle(self, deliveries: list[Delivery], kind: str) -> MaintenanceReport:
@@ -71,11 +73,12 @@ async def prune(
     before: float,
     statuses: Sequence[Status],
     on_progress: Callable[[int], None] | None = None,
+    stopping: Callable[[], bool] = bool,
 ) -> int:
     backend, total = connection.require("history"), 0
     for status in statuses:
         pruned = PRUNE_BATCH
-        while pruned == PRUNE_BATCH:
+        while pruned == PRUNE_BATCH and not stopping():
             pruned = await connection.call(backend.prune, before, status, PRUNE_BATCH)
             total += pruned
             if on_progress is not None:

@@ -55,7 +55,9 @@ class Manual:
             crew = Crew(self._resources, connection, 1, Retry(), patient=False)
             try:
                 while crew.slots.started < limit and crew.error is None:
-                    claimed = await crew.claim(tuple(queues), 1, certain=True)
+                    # A claim that is dropped halfway strands its job, with an attempt spent.
+                    claiming = asyncio.create_task(crew.claim(tuple(queues), 1, certain=True))
+                    claimed = await finish(claiming, on_cancel=crew.interrupt_all)
                     if not claimed.deliveries:
                         if await self._open_former_gates(queues):
                             continue
@@ -75,7 +77,7 @@ class Manual:
         while True:
             lease, retry = connection.setup.lease, pack_retry(Retry())
             request = ClaimRequest(tuple(queues), 1, lease, new_token(), retry, certain=True)
-            attempts = connection.attempts((await request_jobs(connection, request)).deliveries)
+            attempts = await self._request(request)
             if not attempts:
                 if await self._open_former_gates(queues):
                     continue
@@ -116,6 +118,24 @@ class Manual:
                 attempt.interrupt("cancelled")
         return not attempt.lost
 
+    async def _request(self, request: ClaimRequest) -> list[Attempt]:
+        """If this is cancelled, it waits for the answer and hands the job back."""
+        connection = self._connection
+        asking = asyncio.create_task(request_jobs(connection, request))
+        try:
+            return connection.attempts((await finish(asking, on_cancel=lambda: None)).deliveries)
+        except asyncio.CancelledError:
+            if not asking.cancelled():
+                await self._hand_back(connection.attempts(asking.result().deliveries))
+            raise
+
+    async def _hand_back(self, attempts: Sequence[Attempt]) -> None:
+        for attempt in attempts:
+            if not attempt.must_not_run():
+                attempt.hand_back()
+        with suppress(AqueueError):  # Then their leases end, and they are recovered.
+            await self._settler.settle(attempts)
+
     async def _open_former_gates(self, queues: Sequence[str]) -> bool:
         """Code with no limits looks only when it is idle, for jobs that an earlier limit held."""
         return not self._connection.setup.rules and await self._limiter.sweep(queues, due_only=True)
@@ -131,10 +151,8 @@ class Manual:
     async def _admit(self, attempt: Attempt) -> bool:
         try:
             return bool(await self._limiter.admit([attempt]))
-        except AqueueError:
-            attempt.hand_back()
-            with suppress(AqueueError):
-                await self._settler.settle([attempt])
+        except (AqueueError, asyncio.CancelledError):
+            await self._hand_back([attempt])
             raise
 
 

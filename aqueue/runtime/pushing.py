@@ -9,6 +9,8 @@ from typing import Protocol
 
 from aqueue.backends.base import NotStored
 from aqueue.model.errors import (
+    AqueueError,
+    ConfigurationError,
     PayloadTooLargeError,
     TransientError,
     UnavailableError,
@@ -76,7 +78,7 @@ class StoringPusher:
         await self._commits.close()
 
     async def _send(self, waiters: list[_Waiter]) -> None:
-        outage: UnavailableError | None = None
+        outage: AqueueError | None = None
         try:
             for chunk in chunks(waiters, lambda waiter: len(waiter[0].args)):
                 # Once the server is found away, those queued behind needn't each wait to see it.
@@ -88,14 +90,15 @@ class StoringPusher:
             _refuse(waiters, UnavailableError("the event loop was shut down during the push"))
             raise
 
-    async def _send_chunk(self, waiters: list[_Waiter]) -> UnavailableError | None:
+    async def _send_chunk(self, waiters: list[_Waiter]) -> AqueueError | None:
+        """Returns the error if it is one that any other job would meet too."""
         if not waiters:
             return None
         # The deadline runs from the push, not from its turn.
         left = max(self._connection.timeout - (monotonic() - waiters[-1][2]), 1.0)
         try:
             not_stored = await self._store([waiter[0] for waiter in waiters], None, left)
-        except UnavailableError as error:
+        except (UnavailableError, ConfigurationError) as error:
             _refuse(waiters, error)
             return error
         except Exception as error:

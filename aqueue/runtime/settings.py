@@ -21,6 +21,10 @@ class Settings:
     def __init__(
         self, url: str | None, connections: Mapping[str, str] | None, failed_store: str | None
     ) -> None:
+        if not isinstance(connections, Mapping | None):
+            raise TypeError('connections maps names to URLs, as in {"ledger": "postgresql://..."}')
+        if not isinstance(failed_store, str | None):
+            raise TypeError("failed_store takes a SQL URL or a connection's name")
         self._given: dict[str | None, str | None] = {None: url}
         self._given.update((check_connection(name), at) for name, at in (connections or {}).items())
         self._failed_store = failed_store

@@ -83,8 +83,12 @@ class Setup:
         return self.states[-1]
 
     def running(self, *, reuse: bool = False) -> AbstractAsyncContextManager[None]:
-        """Enter the lifespan, unless there is none or, with `reuse`, it is already entered."""
-        if self.lifespan is None or (reuse and self.states):
+        """Enter the lifespan, unless there is none or, with `reuse`, the caller is inside it.
+
+        One that another task entered is never shared: that task may leave it at any time.
+        """
+        entered = _entered.get()
+        if self.lifespan is None or (reuse and entered is not None and entered[0] is self):
             return nullcontext()
         return self._enter(self.lifespan)
 

@@ -94,7 +94,7 @@ class Slots:
 
     def _conclude(self, attempt: Attempt, error: BaseException | None) -> None:
         # Once a handler was told to stop, returning doesn't show that it did its work.
-        why = attempt.interruption
+        why = "lost" if attempt.lost else attempt.interruption
         loop_ends = self._owner is not None and self._owner.cancelling()
         if why == "stopping" or (loop_ends and isinstance(error, asyncio.CancelledError)):
             attempt.hand_back()
@@ -139,14 +139,16 @@ class Slots:
         if upcoming < math.inf:
             self._set_alarm(upcoming)
 
+    def stuck(self) -> list[Attempt]:
+        told_by = monotonic() - STUCK_SECONDS
+        return [
+            each for each in self.running if each.interruption and each.interrupted_at < told_by
+        ]
+
     async def watch_for_stuck(self) -> None:
         while True:
             await asyncio.sleep(1)
-            told_by = monotonic() - STUCK_SECONDS
-            stuck = [
-                each for each in self.running if each.interruption and each.interrupted_at < told_by
-            ]
-            if len(stuck) >= self.size:
+            if len(stuck := self.stuck()) >= self.size:
                 names = ", ".join(sorted({attempt.delivery.name for attempt in stuck}))
                 raise WorkerStuckError(
                     f"all {self.size} slots hold handlers that won't stop: {names}"

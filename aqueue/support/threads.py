@@ -8,13 +8,16 @@ import asyncio
 import threading
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
 T = TypeVar("T")
 
 _Work = tuple[Callable[[], Any], "asyncio.Future[Any]"]
 _Done = tuple["asyncio.Future[Any]", Any, BaseException | None]
+
+#: How often an idle thread looks whether its loop was closed with no word to it.
+_IDLE_SECONDS = 5.0
 
 
 class Threads:
@@ -45,8 +48,16 @@ class Threads:
             self._work.put(None)
         self._started = 0
 
+    def _next(self) -> _Work | None:
+        while not self._loop.is_closed():
+            try:
+                return self._work.get(timeout=_IDLE_SECONDS)
+            except Empty:
+                continue
+        return None
+
     def _serve(self) -> None:
-        while (item := self._work.get()) is not None:
+        while (item := self._next()) is not None:
             self._done.put(_perform(*item))
             del item
             if not self._collecting:  # One wake-up of the loop serves all that finish meanwhile.

@@ -13,7 +13,7 @@ from aqueue.backends.base import NotStored
 from aqueue.model.errors import JobTimeoutError, Snooze
 from aqueue.model.job import Job, Plan
 from aqueue.model.options import pack_options, unpack_options
-from aqueue.model.sensitive import NO_SECRETS, masked_exception
+from aqueue.model.sensitive import masked_exception
 from aqueue.model.text import describe, storable
 from aqueue.runtime.attempt import Attempt, RunningJob
 from aqueue.runtime.pushing import Pusher
@@ -139,8 +139,7 @@ def _note_ending(span: Span, attempt: Attempt, error: BaseException | None) -> N
     elif attempt.interruption is not None:
         span.set_attribute("aqueue.job.interrupted", attempt.interruption)
     elif error is not None and not isinstance(error, Snooze) and span.is_recording():
-        definition = attempt.definition
-        secrets = definition.codec.secrets(attempt.delivery.args) if definition else NO_SECRETS
+        secrets = attempt.secrets
         exception, message = describe(error, secrets)
         stack = "".join(format_exception(masked_exception(error, secrets)))
         span.add_event(

@@ -11,6 +11,7 @@ import click
 
 from aqueue.model.errors import AqueueError
 from aqueue.model.retry import Retry
+from aqueue.model.sensitive import attached, masked_exception
 from aqueue.model.text import describe, printable
 from aqueue.runtime import log
 from aqueue.worker import logs, process, usage
@@ -128,9 +129,9 @@ async def _serve(worker: Worker, probes: Probes | None, lines: logs.Lines) -> in
 
 def _report(error: Exception, lines: logs.Lines) -> int:
     """Say in one line why the command ends."""
-    exception, message = describe(error)
+    exception, message = describe(error, attached(error))
     text = message if isinstance(error, AqueueError) else f"{exception}: {message}"
-    log.event(logging.DEBUG, "Cause of the exit", error)
+    log.event(logging.DEBUG, "Cause of the exit", masked_exception(error, attached(error)))
     if isinstance(lines, logs.JsonLines):
         log.event(logging.CRITICAL, "Worker exited", error=text)
     else:

@@ -11,6 +11,7 @@ from aqueue.model.errors import AqueueError, TransientError, UnavailableError
 from aqueue.model.job import Job
 from aqueue.model.options import DEFAULT_TIMEOUT
 from aqueue.model.retry import Retry
+from aqueue.model.sensitive import attached, masked_exception
 from aqueue.model.text import describe
 from aqueue.runtime import log, pushing
 from aqueue.runtime.connection import Connection
@@ -49,6 +50,11 @@ class Orders:
     def __init__(self) -> None:
         self.stop = asyncio.Event()
         self.skip_grace = asyncio.Event()
+        self.stops = 0
+
+    def stop_now(self) -> None:
+        self.stop.set()
+        self.skip_grace.set()
 
 
 class Shift:
@@ -120,8 +126,7 @@ class Shift:
         try:
             await _first(self._orders.stop, crew.failed, self._winding_down)
         except asyncio.CancelledError:  # The event loop is ending.
-            self._orders.stop.set()
-            self._orders.skip_grace.set()
+            self._orders.stop_now()
             raise
         finally:
             connection.setup.wakers.remove(waker)
@@ -170,8 +175,8 @@ class Shift:
 
     def _log_error(self, error: BaseException) -> None:
         # At once: draining takes a while, and a host hears of the error only when it exits.
-        exception, message = describe(error)
-        trace = None if isinstance(error, AqueueError) else error
+        exception, message = describe(error, attached(error))
+        trace = None if isinstance(error, AqueueError) else masked_exception(error, attached(error))
         log.event(logging.ERROR, "Worker failed", trace, error=f"{exception}: {message}")
 
     def _wind_down(self, reason: str) -> None:
@@ -189,7 +194,7 @@ class Shift:
             self._unsettled.add("maintenance")
             began, pause = monotonic(), interval
             try:
-                await maintenance.run_once()
+                await maintenance.run_once(self._winding_down.is_set)
             except UnavailableError as error:
                 self.connection.note_outage(error)
                 pause = min(interval, 1.0)

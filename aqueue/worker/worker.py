@@ -1,8 +1,8 @@
 """`Worker`: runs an application's jobs, in the foreground or in the background of a service."""
 
 import asyncio
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Coroutine, Iterable
+from contextlib import AsyncExitStack, suppress
 from typing import Any, Self
 
 from aqueue.app.queue import JobQueue
@@ -83,10 +83,8 @@ class Worker:
         Returns at once, and may be called from any thread.
         """
         orders = self._orders
-
-        def give() -> None:
-            (orders.skip_grace if orders.stop.is_set() else orders.stop).set()
-
+        orders.stops += 1
+        give = orders.stop.set if orders.stops == 1 else orders.stop_now
         if self._task is None:
             give()
         else:
@@ -99,7 +97,7 @@ class Worker:
         try:
             await started.wait()
         except asyncio.CancelledError:
-            self._stop_now()
+            self._orders.stop_now()
             await self._join(task)
             raise
         if self._shift is None or self._shift.crew is None:
@@ -108,6 +106,7 @@ class Worker:
 
     async def __aexit__(self, *_: object) -> None:
         if self._task is not None:
+            self._orders.stops += 1
             self._orders.stop.set()
             await self._join(self._task)
 
@@ -122,26 +121,48 @@ class Worker:
 
     async def _join(self, task: "asyncio.Task[None]") -> None:
         try:
-            await finish(task, on_cancel=self._stop_now)
+            await finish(task, on_cancel=self._orders.stop_now)
         finally:
             self._task, self._orders = None, Orders()
 
-    def _stop_now(self) -> None:
-        self._orders.stop.set()
-        self._orders.skip_grace.set()
-
     async def _work(self, started: asyncio.Event) -> None:
         setup = self.app._setup
-        async with Resources(setup) as resources:
+        async with Resources(setup) as resources, AsyncExitStack() as stack:
             shift = self._shift = Shift(resources, self._terms, self._orders)
-            await shift.prepare()
-            async with setup.running():
+
+            async def start() -> None:
+                await shift.prepare()
+                await stack.enter_async_context(setup.running())
+
+            if await _unless(self._orders.skip_grace, start()):
                 started.set()
                 await shift.run()
 
 
+async def _unless(event: asyncio.Event, work: Coroutine[Any, Any, None]) -> bool:
+    """Await `work` in this task, but cancel it if `event` is set. Returns whether it finished."""
+    deadline = asyncio.timeout(None)
+
+    async def watch() -> None:
+        await event.wait()
+        deadline.reschedule(0)
+
+    watcher = asyncio.create_task(watch())
+    try:
+        async with deadline:
+            await work
+    except TimeoutError:
+        if not deadline.expired():
+            raise
+    finally:
+        watcher.cancel()
+    return not deadline.expired()
+
+
 def _queue_list(queues: Iterable[str] | str) -> tuple[str, ...]:
-    given = [queues] if isinstance(queues, str) else queues
+    given = [queues] if isinstance(queues, str) else list(queues)
+    if not all(isinstance(each, str) for each in given):
+        raise TypeError(f"queues takes the names of queues, not {given!r:.80}")
     names = [name.strip() for each in given for name in each.split(",") if name.strip()]
     if not names:
         raise ValueError("queues is empty; leave it out to serve every queue that a job names")

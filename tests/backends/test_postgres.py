@@ -1,6 +1,7 @@
 import asyncio
 from urllib.parse import quote
 
+import asyncpg
 import pytest
 
 from aqueue import BackendError, ConfigurationError, JobQueue, Worker
@@ -93,3 +94,12 @@ async def test_behind_pgbouncer_a_direct_url_brings_wake_ups(make_app, url, serv
             await asyncio.sleep(0.2)
             await make_app().push("job")
             await until(lambda: len(ran) == count, 30)  # noqa: B023
+
+
+async def test_concurrent_pushes_with_wrong_settings_try_to_log_in_once(url, monkeypatch):
+    connect, logins = asyncpg.connect, []
+    monkeypatch.setattr(asyncpg, "connect", lambda *a, **k: logins.append(1) or connect(*a, **k))
+    app = JobQueue(f"{url}_missing")
+    errors = await asyncio.gather(*(app.push("job") for _ in range(20)), return_exceptions=True)
+    await app.close()
+    assert ({type(error) for error in errors}, len(logins)) == ({ConfigurationError}, 1)

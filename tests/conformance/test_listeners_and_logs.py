@@ -6,7 +6,7 @@ from datetime import datetime
 
 import pytest
 
-from aqueue import Listener, Retry, Sensitive, Snooze, Worker, current_job
+from aqueue import AqueueError, Listener, Retry, Sensitive, Snooze, Worker, current_job
 from tests.harness import ONCE, Recorder, at_once, drain, events, until
 from tests.servers import STATEFUL
 
@@ -200,3 +200,37 @@ async def test_a_blocked_loop_is_logged_and_its_job_still_completes(make_app, ca
     async with Worker(app, maintenance_interval=0.01):
         await ref.result(60)
         await until(lambda: events(caplog, "Event loop blocked"))
+
+
+@pytest.mark.backends("sqlite")
+@pytest.mark.parametrize("hook", ["on_claimed", "on_failed"])
+async def test_a_listeners_error_that_repeats_a_secret_is_logged_masked(make_app, caplog, hook):
+    secret = "open" + "sesame"
+
+    def complain(*_):
+        raise LookupError(f"could not report {secret}")
+
+    app = make_app(listeners=[type("Faulty", (Listener,), {hook: complain})()])
+
+    @app.job(retry=ONCE)
+    async def login(password: Sensitive[str]):
+        raise ValueError(password)
+
+    await login.push(secret)
+    with pytest.raises(LookupError, match=secret):
+        await drain(app)
+    assert "could not report [redacted]" in events(caplog, "Worker failed")[0].message
+    assert secret not in caplog.text
+
+
+@pytest.mark.backends("sqlite")
+@pytest.mark.parametrize("hook", ["on_claimed", "on_completed"])
+async def test_a_listener_that_raises_a_cancellation_is_reported_and_fails_no_job(make_app, hook):
+    async def await_cancelled(*_):
+        raise asyncio.CancelledError
+
+    app = make_app(listeners=[type("Faulty", (Listener,), {hook: await_cancelled})()])
+    await app.job(lambda: None, name="job", retry=ONCE).push()
+    with pytest.raises(AqueueError, match=f"{hook} raised CancelledError"):
+        await drain(app)
+    assert (await app.stats()).completed == 1

@@ -1,5 +1,6 @@
 import asyncio
 import logging
+import threading
 from dataclasses import astuple
 
 import pytest
@@ -189,3 +190,25 @@ async def test_on_a_broker_a_redelivery_is_a_dead_attempt_with_one_reprieve(make
 
     (record,) = await until(recorded)
     assert (record.message, record.attempts) == ("Worker lease expired", 1)
+
+
+async def test_a_job_that_timed_out_and_was_then_lost_is_recorded_once(make_app, caplog, renewals):
+    app, let_go, runs = make_app(lease=0.1), threading.Event(), []
+
+    @app.job(retry=ONCE, timeout=0.01)
+    def stubborn():
+        runs.append(current_job())
+        let_go.wait(60)
+
+    await stubborn.push()
+    async with Worker(app, maintenance_interval=None):
+        await until(lambda: runs and runs[0].cancel_requested)
+
+        async def reclaimed():
+            return (await make_app().maintain()).failed
+
+        await until(reclaimed)
+        renewals.set()
+        await until(lambda: events(caplog, "Job ownership lost before completion"))
+        let_go.set()
+    assert [record.exception for record in await app.failed.list()] == ["LeaseExpiredError"]

@@ -1,11 +1,12 @@
 import asyncio
+from contextlib import asynccontextmanager
 from uuid import UUID
 
 import pytest
 
 from aqueue import Listener
 from tests.conformance.test_maintenance import abandon
-from tests.harness import ONCE, Recorder, at_once, events
+from tests.harness import ONCE, Recorder, at_once, events, until
 from tests.servers import STATEFUL
 
 stateful = pytest.mark.backends(*STATEFUL)
@@ -133,3 +134,33 @@ async def test_a_listeners_error_reaches_the_caller_and_spares_the_job(make_app)
     with pytest.raises(LookupError, match="completed"):
         await app.complete(await app.claim())
     assert (await app.stats()).completed == 2
+
+
+@pytest.mark.backends("sqlite")
+@pytest.mark.parametrize("inline", [False, True])
+async def test_one_call_never_closes_the_lifespan_under_another(make_app, queue_url, inline):
+    @asynccontextmanager
+    async def lifespan():
+        state = {"open": True}
+        yield state
+        state["open"] = False
+
+    app = make_app("inline://" if inline else queue_url, lifespan=lifespan)
+    gates, states, calls = [asyncio.Event(), asyncio.Event()], [], []
+
+    @app.job
+    async def job(number: int):
+        states.append(app.state)
+        await gates[number].wait()
+
+    for number in range(2):
+        if not inline:
+            await job.push(number)
+        calls.append(asyncio.create_task(job.push(number) if inline else app.process_next()))
+        await until(lambda: len(states) == len(calls))
+    gates[0].set()
+    await calls[0]
+    still_open = [state["open"] for state in states]
+    gates[1].set()
+    await calls[1]
+    assert still_open == [False, True]

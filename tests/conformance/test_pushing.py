@@ -200,3 +200,13 @@ async def test_one_queue_object_works_across_loops_threads_and_forks(
     await drain(worker_app)
     assert sorted(seen) == list(range(7))
     assert capfd.readouterr().err == ""
+
+
+@pytest.mark.backends("sqlite")
+def test_loops_that_are_closed_by_hand_leave_no_threads(url):
+    app, before = JobQueue(url), set(threading.enumerate())
+    for _ in range(5):
+        loop = asyncio.new_event_loop()
+        loop.run_until_complete(app.push("job"))
+        loop.close()
+    asyncio.run(until(lambda: set(threading.enumerate()) <= before))

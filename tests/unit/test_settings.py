@@ -199,3 +199,28 @@ def test_ids_increase_and_a_fork_makes_other_ones():
     os.waitpid(child, 0)
     assert os.read(reader, 32).decode()[12:] != new_job_id()[12:]
     os.close(reader), os.close(writer)
+
+
+async def undecorated(*_):
+    yield
+
+
+@pytest.mark.parametrize(
+    ("mistake", "cause"),
+    [
+        (lambda app: app.complete(None), "claim"),
+        (lambda app: app.fail("0" * 32, ValueError()), "claim"),
+        (lambda app: app.renew(None), "claim"),
+        (lambda app: app.failed.count(name=undecorated), "name"),
+        (lambda app: aqueue.Worker(app, queues=[1]), "queue"),
+        (lambda app: JobQueue(failed_store=app), "failed_store"),
+        (lambda app: JobQueue(connections=["ledger"]), "connections"),
+        (lambda app: JobQueue(middleware=[undecorated]), "asynccontextmanager"),
+        (lambda app: JobQueue(lifespan=undecorated), "asynccontextmanager"),
+        (lambda app: JobQueue(middleware=["name"]), "middleware"),
+    ],
+)
+async def test_an_argument_of_the_wrong_kind_is_named(tmp_path, mistake, cause):
+    async with JobQueue(f"sqlite:///{tmp_path}/jobs.db") as app:
+        with pytest.raises((TypeError, ValueError), match=cause):
+            await mistake(app)
