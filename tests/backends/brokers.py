@@ -94,8 +94,9 @@ class Rig:
         made = create_backend(parse_url(with_options(url, **options)), create=create)
         self._stack.push_async_callback(made.close)
         await made.open()
-        if create:
-            await made.migrate(queues or ["default"])
+        for queue in (queues or ["default"]) if create else ():
+            # On RabbitMQ, migrating would take its time to declare every delay queue.
+            await (made.migrate([queue]) if self.kind == "sqs" else made._find(queue))
         return made
 
     @asynccontextmanager

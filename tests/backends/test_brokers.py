@@ -349,11 +349,11 @@ async def test_clear_drops_ready_jobs_only(rig):
     await push(broker, *(job(1) for _ in range(45)), job(2, delay=600))
     await rig.send_raw(envelope.pack(job(3), time.time(), due=time.time() + 600))
     assert await broker.clear("default", 30) == 30
-    await push(broker, job(4))
+    await push(broker, job(4), job(5, run_at=time.time() - 60))
     assert await broker.clear("default", 30) == 15
-    assert (await broker.counts(["default"], only=True))["default"].pending == 3
+    assert (await broker.counts(["default"], only=True))["default"].pending == 4
     assert await settle(broker, running, "pending") == []
-    assert sorted(numbers(await claim_some(broker, 2))) == [0, 4]
+    assert sorted(numbers(await claim_some(broker, 3))) == [0, 4, 5]
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pamqp.commands import Basic
 
+from aqueue import JobQueue, Retry, Worker, current_job
 from aqueue.backends import create_backend
 from aqueue.backends.brokers.rabbitmq import frames, queues
 from aqueue.model.errors import (
@@ -19,6 +20,7 @@ from aqueue.model.errors import (
     ForeignMessageError,
     PayloadTooLargeError,
     SchemaError,
+    TransientError,
     UnavailableError,
 )
 from aqueue.support.calls import persist
@@ -245,7 +247,10 @@ async def test_without_create_queues_come_from_migrate(rig):
     [refusal] = (await push(broker, job())).values()
     assert isinstance(refusal, SchemaError)
     assert "aqueue migrate" in str(refusal)
-    assert await broker.migrate(["default"]) == [f"Declared the queue {rig.prefix}default"]
+    admin = await rig.broker()
+    [done] = await admin.migrate(["default"])
+    assert done == f"Declared the queue {rig.prefix}default and its delay queues"
+    assert await admin.migrate(["default"]) == []
     assert await push(broker, job(), job(delay=30 * 86400)) == {}
 
 
@@ -290,8 +295,49 @@ async def test_tls_checks_the_certificate(own_node, own_rig):
         assert numbers(await claim(broker)) == [5]
 
 
+async def test_a_port_that_speaks_something_else_is_a_setting(own_node, own_rig):
+    with pytest.raises(ConfigurationError, match="check the port"):
+        await own_rig.broker(url=own_node.tls_url.replace("amqps", "amqp"))
+
+
+async def test_a_server_that_takes_no_more_connections_is_an_outage(own_node, own_rig):
+    limit = 'rabbit_vhost_limit:set(<<"/">>, [{<<"max-connections">>, %d}], <<"tests">>)'
+    own_node.evaluate(limit % 0)
+    try:
+        with pytest.raises(TransientError, match="connection limit"):
+            await own_rig.broker()
+    finally:
+        own_node.evaluate(limit % -1)
+
+
+async def test_a_worker_outlives_the_servers_consumer_timeout(own_node, own_rig, failed_url):
+    async with own_rig.amqp() as channel:  # Made without aqueue's longer timeout.
+        await channel.declare_queue(own_rig.prefix + "default", durable=True)
+    app, attempts = JobQueue(own_rig.url, failed_store=failed_url, lease=1), []
+    timeouts = (
+        "application:set_env(rabbit, consumer_timeout, %d),"
+        "application:set_env(rabbit, channel_tick_interval, %d)"
+    )
+
+    @app.job(retry=Retry(base_delay=0))
+    async def work():
+        attempts.append(current_job().attempt)
+        if attempts == [1]:
+            await asyncio.Event().wait()
+
+    own_node.evaluate(timeouts % (1000, 100))
+    try:
+        async with app, Worker(app, grace=0) as worker:
+            await work.push()
+            await eventually(lambda: len(attempts) > 1, timeout=10)
+            await eventually(lambda: worker.healthy)
+    finally:
+        own_node.evaluate(timeouts % (1_800_000, 60_000))
+    assert attempts == [1, 2]
+
+
 async def test_the_documented_privileges_are_enough(own_node, own_rig):
-    await (await own_rig.broker(create=False)).migrate(["default"])
+    await (await own_rig.broker()).migrate(["default"])
     own_node.evaluate(
         f"""
         rabbit_auth_backend_internal:add_user(<<"app">>, <<"p@ss/word">>, <<"tests">>),

@@ -202,6 +202,65 @@ async def test_false_empty_short_polls_do_not_fool_a_certain_claim(rig):
     assert await broker.clear("low", 100) == 1
 
 
+async def test_polls_that_get_no_answer_are_not_taken_for_an_empty_queue(rig):
+    broker, answering = await rig.broker(), asyncio.Event()
+
+    async def stalled(real, **parameters):
+        if parameters["WaitTimeSeconds"]:
+            await answering.wait()
+        return await real(**parameters)
+
+    intercept(broker, "receive_message", stalled)
+    async with watching(broker, 5):
+        await eventually(broker._polls)
+        await push(broker, job(1))
+        asyncio.get_running_loop().call_later(1.5, answering.set)  # Well past `wait`.
+        assert numbers(await claim(broker)) == [1]
+
+
+async def test_clearing_a_backlog_takes_few_round_trips(rig):
+    """One request after another wouldn't end within the deadline, far from the service."""
+    broker, under_way = await rig.broker(), [0]
+
+    async def count(real, **parameters):
+        under_way.append(under_way[-1] + 1)
+        reply = await real(**parameters)
+        under_way.append(under_way[-1] - 1)
+        return reply
+
+    intercept(broker, "receive_message", count)
+    await push(broker, *map(job, range(60)))
+    assert await broker.clear("default", 55) == 55
+    assert max(under_way) == 5
+
+
+async def test_a_job_over_the_queues_own_size_limit_fails_alone(rig):
+    with rig.sqs() as sqs:
+        small = {"MaximumMessageSize": "1024"}
+        sqs.create_queue(QueueName=rig.prefix + "default", Attributes=small)
+    broker, large = await rig.broker(), job(args=b"1" * 2000)
+    refused = await push(broker, job(0), large, job(1))
+    assert {key: type(error) for key, error in refused.items()} == {large.id: PayloadTooLargeError}
+    assert sorted(numbers(await claim(broker))) == [0, 1]
+
+
+async def test_a_failed_tls_handshake_is_named_and_not_waited_out(rig):
+    with pytest.raises(UnavailableError, match="SSL") as caught:
+        await rig.broker(url=rig.url.replace("endpoint=http", "endpoint=https"))
+    assert not isinstance(caught.value, TransientError)
+
+
+async def test_an_endpoint_that_is_another_service_is_a_setting(rig):
+    broker = await rig.broker()
+
+    async def a_web_page(real, **parameters):
+        return {"ResponseMetadata": {"HTTPStatusCode": 200}}
+
+    intercept(broker, "get_queue_url", a_web_page)
+    with pytest.raises(ConfigurationError, match="not SQS"):
+        await broker.prepare(["other"])
+
+
 async def test_requests_keep_within_what_sqs_takes(rig):
     broker = await rig.broker()
 

@@ -83,7 +83,7 @@ def test_a_new_stamp_changes_neither_the_size_nor_the_job(stamp):
 def test_the_largest_envelope_is_within_the_overhead():
     tiny = 1.2345678901234567e-300
     plan = Plan('"' * 200, "q", b"x" * MAX_OPTIONS, run_at=tiny, expires_at=tiny)
-    body = pack(Job(new_job_id(), b"", plan), NOW)
+    body = pack(Job(new_job_id(), b"", plan), NOW + 0.1234567)
     widest = Stamp(
         tiny, 2**31 - 1, 2**31 - 1, False, False, pack_retry(Retry(2**31 - 1, *[tiny] * 3))
     )

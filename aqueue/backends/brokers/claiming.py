@@ -270,11 +270,7 @@ class ClaimingBroker(Broker):
                 await self._fetch_for_certain([queue], limit - dropped, brief=True)
             arrived = self._arrivals - seen
             taken = self._take([queue], len(waiting))
-            later = {
-                message
-                for message in taken
-                if message.envelope.head.scheduled_for > began and not message.is_foreign
-            }
+            later = {message for message in taken if message.is_newer_than(began)}
             self._inbox.leaving += later
             if earlier := [message for message in taken if message not in later]:
                 await self._delete(earlier)

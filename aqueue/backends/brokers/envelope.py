@@ -59,6 +59,8 @@ class Head(Struct, gc=False, omit_defaults=True):
     name: Annotated[str, Meta(max_length=200)]
     scheduled_for: _Moment
     expires_at: _Moment | None = None
+    #: Only if that was after `scheduled_for`.
+    pushed_at: _Moment = 0.0
 
 
 class _AnyHead(Struct):
@@ -95,7 +97,8 @@ def pack(job: Job, now: float, due: float = 0.0) -> bytes:
         scheduled_for = (now if plan.run_at is None else plan.run_at) + plan.delay
     if expires_at is None and plan.expires_in is not None:
         expires_at = now + plan.expires_in
-    head = _encode(Head(VERSION, job.id, plan.name, scheduled_for, expires_at))
+    pushed_at = now if scheduled_for < now else 0.0
+    head = _encode(Head(VERSION, job.id, plan.name, scheduled_for, expires_at, pushed_at))
     stamp = pack_stamp(Stamp(due)) if due else _FIRST_LINE
     return b"\n".join((stamp, head, plan.options, job.args))
 

@@ -50,6 +50,10 @@ class Message(Struct, eq=False):
         dead = self.envelope.stamp.undecided + self.redeliveries
         return min(dead, MAX_ATTEMPTS) if dead and not self.is_foreign else 0
 
+    def is_newer_than(self, moment: float) -> bool:
+        head = self.envelope.head
+        return max(head.scheduled_for, head.pushed_at) > moment and not self.is_foreign
+
     def is_suspect(self, worker_retry: str) -> bool:
         """Whether its previous attempt died and the next is its last."""
         stamp = self.envelope.stamp

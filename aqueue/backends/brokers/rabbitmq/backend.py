@@ -70,10 +70,11 @@ class RabbitBackend(ClaimingBroker):
         link, done = await self._any_link(), []
         for queue in queues:
             name = self.prefix + queue
-            if await layout.count(link, name) is None:
-                done.append(f"Declared the queue {name}")
+            last = layout.delay_queue(name, layout.DELAYS[-1])
+            if None in (await layout.count(link, name), await layout.count(link, last)):
+                done.append(f"Declared the queue {name} and its delay queues")
             # Programs that may not declare them later need the delay queues now.
-            for delay in (0.0,) if self.create else (0.0, *layout.DELAYS):
+            for delay in (0.0, *layout.DELAYS):
                 await layout.declare(link, name, delay, create=True)
         return done
 
@@ -175,7 +176,7 @@ class RabbitBackend(ClaimingBroker):
         error = link.why_lost()
         if limit := _SIZE_LIMIT.search(str(error)):
             self._largest_message = int(limit[1])  # The repeat refuses the one that is too large.
-            return TransientError(str(error))
+            return error
         return TransientError(f"{self.url}: a queue was deleted") if link.is_open else error
 
     # Receiving
@@ -185,10 +186,10 @@ class RabbitBackend(ClaimingBroker):
         await self._find(queue)
         try:
             await link.fetch(self.prefix + queue, limit, partial(self._receive, queue))
-        except MissingQueueError as error:
+        except MissingQueueError:
             link.abort()
             self._declared.clear()
-            raise TransientError(str(error)) from None
+            raise
 
     async def _fetch_for_certain(self, queues: Sequence[str], limit: int, *, brief: bool) -> None:
         if self._prefetching:  # Otherwise a fetch has just asked, and misses nothing.

@@ -8,12 +8,14 @@ import asyncio
 import struct
 from collections.abc import Iterable
 from functools import lru_cache
+from typing import cast
 
 import pamqp.frame
-from pamqp.commands import Basic
+from pamqp.commands import Basic, Connection
 
 _METHOD, _HEADER, _BODY, _END = 1, 2, 3, 0xCE
 _BASIC, _ACK = 60, 80
+_CONNECTION_CLOSE = Connection.Close.index.to_bytes(4)
 _PERSISTENT = 2
 _HAS_DELIVERY_MODE_AND_ID = 0x1080
 _ID_LENGTH = 16
@@ -61,17 +63,23 @@ class TolerantReader(asyncio.StreamReader):
     """Hides the properties of a message if the driver can't decode them.
 
     It would drop the connection instead, at every redelivery: one foreign message with a binary
-    correlation id would stop its queue for good.
+    correlation id would stop its queue for good. It also notes why a handshake failed, which the
+    driver doesn't tell.
     """
 
     def __init__(self) -> None:
         super().__init__(limit=2**20)
         self._incomplete = bytearray()
+        #: None until the server has sent something.
+        self.speaks_amqp: bool | None = None
+        self.farewell: Connection.Close | None = None
 
     def feed_data(self, data: Iterable[object]) -> None:
         stream = self._incomplete
         stream += data  # type: ignore[arg-type]
         offset, length = 0, len(stream)
+        if self.speaks_amqp is None and stream:
+            self.speaks_amqp = stream[0] == _METHOD
         while offset + _start.size <= length:
             kind, _, size = _start.unpack_from(stream, offset)
             end = offset + size + _FRAMING
@@ -79,6 +87,9 @@ class TolerantReader(asyncio.StreamReader):
                 break
             if kind == _HEADER and not _is_readable(stream[offset:end]):
                 stream[offset + _FLAGS_AT : offset + _FLAGS_AT + 2] = b"\0\0"
+            elif kind == _METHOD and stream.startswith(_CONNECTION_CLOSE, offset + _start.size):
+                frame = pamqp.frame.unmarshal(bytes(stream[offset:end]))[2]
+                self.farewell = cast(Connection.Close, frame)
             offset = end
         super().feed_data(stream[:offset])
         del stream[:offset]

@@ -14,7 +14,6 @@ from yarl import URL
 from aqueue.backends.brokers.rabbitmq.frames import TolerantReader
 from aqueue.model.errors import (
     AqueueError,
-    BackendError,
     ConfigurationError,
     TransientError,
     UnavailableError,
@@ -28,6 +27,7 @@ TLS_OPTIONS = ("cafile", "capath", "certfile", "keyfile", "no_verify_ssl")
 _DRIVER_OPTIONS = ("auth", "heartbeat", "name")
 LINK_OPTIONS = (*TLS_OPTIONS, *_DRIVER_OPTIONS)
 _OLDEST_SERVER = (3, 10)
+_ACCESS_REFUSED, _NOT_ALLOWED = 403, 530
 
 # What it logs is raised too, and mustn't reach the terminal of a program that set up no logging.
 logging.getLogger("aiormq").addHandler(logging.NullHandler())
@@ -50,7 +50,7 @@ def check_url(url: Url) -> None:
 class Streams(aiormq.TransportFactory):
     """Gives the driver a socket that is already open."""
 
-    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    def __init__(self, reader: TolerantReader, writer: asyncio.StreamWriter) -> None:
         self.reader, self.writer = reader, writer
 
     async def create(
@@ -80,7 +80,8 @@ class Link:
 
     @classmethod
     async def connect(cls, url: Url) -> Self:
-        link = cls(url, await _open_streams(url))
+        streams = await _open_streams(url)
+        link = cls(url, streams)
         try:
             with link.errors():
                 await link.connection.connect()
@@ -90,8 +91,10 @@ class Link:
             link.channel = cast(aiormq.Channel, channel)
             if link.version < _OLDEST_SERVER:
                 raise ConfigurationError(f"{url}: aqueue needs RabbitMQ 3.10 or newer")
-        except BaseException:
+        except BaseException as error:
             link.abort()
+            if isinstance(error, TransientError):
+                raise _why_turned_away(streams.reader, url) or error from None
             raise
         link.channel.closing.add_done_callback(link._closed)
         return link
@@ -202,30 +205,42 @@ class Link:
             raise translate(error, self.url) from None
 
 
-class MissingQueueError(BackendError):
+# Each closes its channel, so where it isn't expected it is a lost link like any other.
+class MissingQueueError(TransientError):
     pass
 
 
-class DifferentQueueError(BackendError):
-    pass
+class PreconditionError(TransientError):
+    """Such as other arguments than the queue has, or a delivery that was held for too long."""
+
+
+def _why_turned_away(reader: TolerantReader, url: Url) -> AqueueError | None:
+    if reader.speaks_amqp is False:
+        return ConfigurationError(
+            f"{url} doesn't answer in AMQP 0-9-1: check the port, and whether it needs amqps://"
+        )
+    if reader.farewell is None:
+        return None
+    code, text = reader.farewell.reply_code, reader.farewell.reply_text
+    if code == _ACCESS_REFUSED:
+        return ConfigurationError(f"{url}: the user name or password was refused")
+    if code == _NOT_ALLOWED and "connection limit" not in text:
+        return ConfigurationError(f"{url}: no such virtual host, or the user may not use it")
+    return TransientError(printable(f"{url}: {text}"))  # It is full, starting or stopping.
 
 
 def translate(error: BaseException, url: Url) -> AqueueError:
     """A lost link shows as almost anything, a cancellation or a bare `Exception` included."""
     text = printable(f"{url}: {' '.join(map(str, error.args)):.300}")
     match error:
-        case aiormq.ProbableAuthenticationError() | aiormq.AuthenticationError():
-            return ConfigurationError(f"{url}: the user name or password was refused")
+        case aiormq.AuthenticationError():
+            return ConfigurationError(f"{url}: the server doesn't offer that auth mechanism")
         case aiormq.ChannelAccessRefused():
             return ConfigurationError(text)
-        case aiormq.InvalidFrameError() if "Connection.OpenOk" in text:
-            return ConfigurationError(f"{url}: no such virtual host, or the user may not use it")
-        case aiormq.InvalidFrameError() if "Connection.Tune" in text:
-            return ConfigurationError(f"{url}: the user name or password was refused")
         case aiormq.ChannelNotFoundEntity():
             return MissingQueueError(text)
         case aiormq.ChannelPreconditionFailed():
-            return DifferentQueueError(text)
+            return PreconditionError(text)
     return TransientError(f"{url}: the connection was lost ({type(error).__name__})")
 
 

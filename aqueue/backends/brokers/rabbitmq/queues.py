@@ -7,7 +7,7 @@ after which the server moves the message to the job queue.
 from bisect import bisect_left
 from typing import Any
 
-from aqueue.backends.brokers.rabbitmq.link import DifferentQueueError, Link, MissingQueueError
+from aqueue.backends.brokers.rabbitmq.link import Link, MissingQueueError, PreconditionError
 from aqueue.model.errors import ConfigurationError, SchemaError
 
 #: In seconds, up to 12 days. A longer delay takes several hops.
@@ -64,7 +64,7 @@ async def declare(link: Link, name: str, delay: float, *, create: bool) -> str |
         await link.aside(
             lambda channel: channel.queue_declare(queue, durable=True, arguments=arguments)
         )
-    except DifferentQueueError as error:
+    except PreconditionError as error:
         return str(error)
     except ConfigurationError as error:  # No privilege to declare.
         if create and await count(link, queue) is None:

@@ -4,7 +4,7 @@ import asyncio
 import math
 import re
 import time
-from collections.abc import Sequence
+from collections.abc import Awaitable, Iterable, Sequence
 from contextlib import suppress
 from contextvars import Context
 from functools import partial
@@ -18,7 +18,13 @@ from aqueue.backends.brokers.envelope import OVERHEAD
 from aqueue.backends.brokers.messages import Message, Parcel
 from aqueue.backends.brokers.sqs.client import Client
 from aqueue.backends.brokers.sqs.polling import Poller
-from aqueue.backends.brokers.sqs.queues import MOST_BYTES, MOST_ENTRIES, Entry, Queues
+from aqueue.backends.brokers.sqs.queues import (
+    MOST_BYTES,
+    MOST_ENTRIES,
+    REQUESTS_AT_ONCE,
+    Entry,
+    Queues,
+)
 from aqueue.model.errors import (
     AqueueError,
     BackendError,
@@ -184,24 +190,29 @@ class SqsBackend(ClaimingBroker):
         self._receive(queue, body, max(receives - 1, 0), receipt)
 
     async def _fetch(self, queue: str, limit: int) -> None:
-        while limit > 0 and await self._poll(queue, limit) == MOST_ENTRIES:
-            limit -= MOST_ENTRIES
+        most = MOST_ENTRIES  # One request shows whether there is a backlog.
+        while (wanted := min(limit, most)) > 0:
+            polls = (self._poll(queue, left) for left in range(wanted, 0, -MOST_ENTRIES))
+            if await _total(polls) < wanted:
+                break
+            limit, most = limit - wanted, MOST_ENTRIES * REQUESTS_AT_ONCE
 
     async def _fetch_for_certain(self, queues: Sequence[str], limit: int, *, brief: bool) -> None:
         """A short poll asks only some of the service's servers. A long poll asks them all."""
         seen = self._arrivals
         if self._is_fed:  # Long polls are open already.
+            open_polls = self._polls()
             self._arrived.clear()
             await self._arrived.wait(self._wait)
+            for poll in open_polls:  # Silence alone may be an outage.
+                if self._arrivals == seen and self._outage is None:
+                    await asyncio.shield(poll)
             return
         # What one queue's poll gets has to wait for the other polls, so those are kept short.
         wait = min(self._wait, _BRIEF_POLL) if brief or len(queues) > 1 else self._wait
         hide = self._lease + wait * (len(queues) > 1)
         for _ in range(1 if brief else self._wait // wait):
-            polls = (self._poll(queue, limit, wait, hide) for queue in queues)
-            for result in await asyncio.gather(*polls, return_exceptions=True):
-                if isinstance(result, BaseException):
-                    raise result
+            await _total(self._poll(queue, limit, wait, hide) for queue in queues)
             if self._arrivals != seen:
                 break
 
@@ -341,6 +352,16 @@ class SqsBackend(ClaimingBroker):
                 message.handle.lost = True
         if errors:
             raise errors[0]
+
+
+async def _total(polls: Iterable[Awaitable[int]]) -> int:
+    """Run the polls at once. An error is raised only when all have returned."""
+    total = 0
+    for result in await asyncio.gather(*polls, return_exceptions=True):
+        if isinstance(result, BaseException):
+            raise result
+        total += result
+    return total
 
 
 def _to_text(body: bytes) -> tuple[str, int]:

@@ -15,6 +15,7 @@ from aqueue.model.errors import (
     AqueueError,
     BackendError,
     ConfigurationError,
+    PayloadTooLargeError,
     SchemaError,
     TransientError,
     UnavailableError,
@@ -78,7 +79,11 @@ class Client:
             status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
             details = error.response.get("Error", {})
             raise refusal(details, is_ours=status < 500 and status != 429) from None
-        except (exceptions.EndpointConnectionError, exceptions.ConnectTimeoutError) as error:
+        except (
+            exceptions.EndpointConnectionError,
+            exceptions.ConnectTimeoutError,
+            exceptions.SSLError,
+        ) as error:
             raise UnavailableError(f"SQS can't be reached: {error}") from None
         except (
             exceptions.ConnectionError,
@@ -115,4 +120,6 @@ def refusal(details: dict[str, Any], *, is_ours: bool) -> AqueueError:
         return TransientError(text)
     if any(name in code for name in _DENIED):
         return ConfigurationError(text)
+    if "must be shorter than" in text:  # The queue's own MaximumMessageSize.
+        return PayloadTooLargeError(text)
     return BackendError(text)

@@ -7,15 +7,21 @@ from typing import Any
 from msgspec import Struct
 
 from aqueue.backends.brokers.sqs.client import Client, refusal
-from aqueue.model.errors import AqueueError, ConfigurationError, SchemaError, TransientError
+from aqueue.model.errors import (
+    AqueueError,
+    ConfigurationError,
+    PayloadTooLargeError,
+    SchemaError,
+    TransientError,
+)
 
 #: Of a message, and of a batch of them.
 MOST_BYTES = 1024 * 1024
 MOST_ENTRIES = 10
+REQUESTS_AT_ONCE = 16
 RETENTION = 14 * 86400
 
 _LONGEST_NAME = 80
-_REQUESTS_AT_ONCE = 16
 
 
 class Entry(Struct):
@@ -47,6 +53,8 @@ class Queues:
     async def find(self, queue: str, *, again: bool = False) -> str:
         if again or queue not in self._urls:
             reply = await self._call(queue, "get_queue_url", QueueName=self.name(queue))
+            if "QueueUrl" not in reply:
+                raise ConfigurationError("what answers at the endpoint is not SQS")
             self._urls[queue] = reply["QueueUrl"]
         return self._urls[queue]
 
@@ -102,7 +110,7 @@ class Queues:
             for batch in waiting:
                 await self._send_batch(operation, batch)
 
-        await asyncio.gather(*(send_each() for _ in batches[:_REQUESTS_AT_ONCE]))
+        await asyncio.gather(*(send_each() for _ in batches[:REQUESTS_AT_ONCE]))
 
     async def _send_batch(self, operation: str, batch: list[Entry]) -> None:
         listed = [{"Id": str(index), **entry.fields} for index, entry in enumerate(batch)]
@@ -110,7 +118,10 @@ class Queues:
             reply = await self.call(batch[0].queue, operation, Entries=listed)
         except AqueueError as error:
             for entry in batch:
-                entry.error = error
+                if isinstance(error, PayloadTooLargeError) and len(batch) > 1:
+                    await self._send_batch(operation, [entry])  # To refuse only the large ones.
+                else:
+                    entry.error = error
             return
         for answer in reply.get("Successful", ()):
             batch[int(answer["Id"])].done = True
