@@ -4,6 +4,7 @@ import hashlib
 import math
 import time
 from datetime import UTC, datetime, tzinfo
+from datetime import timezone as FixedOffset
 from difflib import get_close_matches
 
 import msgspec
@@ -72,14 +73,20 @@ class Cron:
 
 
 def _find_zone(timezone: str | tzinfo | None) -> tzinfo:
-    if isinstance(timezone, tzinfo):
-        return timezone
-    if timezone is not None and not isinstance(timezone, str):
-        raise TypeError(f'timezone takes a name such as "Europe/Paris", not {timezone!r:.80}')
-    if timezone is None or (name := timezone.strip()).upper() == "UTC":
+    if timezone is None:
         return UTC
     from zoneinfo import ZoneInfo, available_timezones
 
+    # Not just any tzinfo: pytz's keeps its offset over a clock change, and would tick twice.
+    if isinstance(timezone, ZoneInfo | FixedOffset):
+        return timezone
+    if not isinstance(timezone, str):
+        raise TypeError(
+            'timezone takes a name such as "Europe/Paris" or a ZoneInfo, '
+            f"not {type(timezone).__module__}.{type(timezone).__name__}"
+        )
+    if (name := timezone.strip()).upper() == "UTC":
+        return UTC
     try:
         return ZoneInfo(name)
     except (KeyError, ValueError, OSError):
@@ -115,12 +122,12 @@ class Mark(msgspec.Struct, frozen=True):
 
 def owed_tick(cron: Cron, mark: Mark, since: float, now: float, token: int) -> float | None:
     """The tick that the worker with `token` should reserve now, if any."""
-    if (reserved := mark.reserved) is not None:
-        if reserved.token != token and now < reserved.until:
-            return None
-        if now < reserved.until + _RESCUE_SECONDS:
-            return reserved.tick
-    return cron.latest(max(since, mark.passed), now)
+    latest = cron.latest(max(since, mark.passed), now)
+    if (reserved := mark.reserved) is None or now >= reserved.until + _RESCUE_SECONDS:
+        return latest
+    if reserved.token == token:  # Its own push failed: that is downtime, however long it lasts.
+        return max(reserved.tick, latest or 0.0)
+    return None if now < reserved.until else reserved.tick
 
 
 def tick_job_id(name: str, tick: float) -> str:

@@ -5,14 +5,14 @@ import subprocess
 import sys
 import time
 from contextlib import AsyncExitStack
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime, timedelta, timezone, tzinfo
 from zoneinfo import ZoneInfo
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from aqueue import BackendError, JobQueue, Schedule, Worker, current_job
+from aqueue import BackendError, JobQueue, Schedule, UnavailableError, Worker, current_job
 from aqueue.backends.sql.sqlite import SqliteBackend
 from aqueue.db.sqlite import clock_offsets
 from aqueue.model.cron import Cron
@@ -284,6 +284,27 @@ async def test_a_refused_tick_is_tried_again_and_stops_no_other(app, set_clock, 
     assert refused == other == [at("2026-01-01 01:00")] and next(refusals) > 0
 
 
+@sqlite
+async def test_after_an_outage_of_the_queue_alone_only_the_latest_tick_runs(
+    app, set_clock, monkeypatch
+):
+    """As on a broker, whose marks are in another server."""
+
+    async def away(self, jobs, *, repeated):
+        raise UnavailableError("away")
+
+    ticks = schedule(app, "* * * * *")
+    scheduler = Scheduler(app._loops.get(), None)
+    with monkeypatch.context() as patch:
+        patch.setattr(SqliteBackend, "push", away)
+        for minute in range(5):
+            set_clock(f"2026-01-01 00:0{minute}:10")
+            await scheduler.run_once()
+    await scheduler.run_once()
+    await drain(app)
+    assert ticks == [at("2026-01-01 00:04")]
+
+
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
@@ -302,6 +323,15 @@ async def test_a_refused_tick_is_tried_again_and_stops_no_other(app, set_clock, 
 def test_a_bad_schedule_is_refused_at_registration(options, cause):
     with pytest.raises(ValueError, match=cause):
         JobQueue().job(lambda: None, **options)
+
+
+def test_a_zone_of_another_library_is_refused():
+    class Paris(tzinfo):  # pytz's would tick twice on the day that the clocks go back.
+        pass
+
+    with pytest.raises(TypeError, match=r"a name .* or a ZoneInfo, not .*Paris"):
+        Cron("@daily", Paris())
+    assert Cron("@daily", timezone(timedelta(hours=2))).next_after(0) == 22 * 3600
 
 
 def test_a_cron_job_with_required_parameters_is_refused():
