@@ -231,6 +231,41 @@ def test_a_handler_may_live_in_the_script_that_is_run(tmp_path, command):
     assert 'put that part under `if __name__ == "__main__":`' in unguarded.stderr
 
 
+SPAWNING_SCRIPT = """
+import asyncio
+from multiprocessing import get_context
+from aqueue import JobQueue, Retry, Worker
+
+app = JobQueue("sqlite:///jobs.db")
+
+def square(number):
+    return number ** 2
+
+@app.job(executor="process", retry=Retry(max_attempts=1), timeout=20)
+def fan_out() -> int:
+    with get_context("spawn").Pool(1) as pool:
+        return sum(pool.map(square, range(4)))
+
+async def main():
+    ref = await fan_out.push()
+    await Worker(app, until_empty=True).run()
+    print(await ref.result())
+
+def work():
+    asyncio.run(main())
+
+if __name__ == "__main__":
+    worker = get_context("spawn").Process(target=work)
+    worker.{start}()
+"""
+
+
+@pytest.mark.parametrize("start", ["run", "start"], ids=["in the handler", "around the worker too"])
+def test_a_script_may_use_multiprocessing(tmp_path, start):
+    (tmp_path / "script.py").write_text(SPAWNING_SCRIPT.format(start=start))
+    assert subprocess.check_output([sys.executable, "-B", "script.py"], cwd=tmp_path) == b"14\n"
+
+
 def test_a_handler_that_cannot_run_in_a_process_is_refused():
     def local():
         pass

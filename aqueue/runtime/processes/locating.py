@@ -1,20 +1,21 @@
 """A child process finds a handler by importing it. This is both sides of that."""
 
 import importlib
-import importlib.util
 import inspect
 import os
 import sys
 from collections.abc import Callable
 from importlib.machinery import SourceFileLoader
+from types import ModuleType
 from typing import Any
 
 from msgspec import Struct
 
 from aqueue.model.errors import ConfigurationError, UnsupportedError
 
-# Any name but `__main__`, so that the script's guarded part doesn't run.
-_SCRIPT_NAME = "__aqueue_main__"
+# Not `__main__`, so that the script's guarded part doesn't run. This is the name that it has in
+# the children of `multiprocessing`, which can thus start a worker or be started by a handler.
+_SCRIPT_NAME = "__mp_main__"
 _loading_script: list[str] = []
 
 
@@ -31,9 +32,9 @@ def locate(function: Callable[..., Any], name: str) -> Location:
         raise UnsupportedError('executor="process" needs Linux, macOS or another Unix')
     if (obstacle := _obstacle(function)) is not None:
         raise TypeError(f"job {name} can't run in a process: {obstacle}")
-    if function.__module__ != "__main__":
+    if function.__module__ not in ("__main__", _SCRIPT_NAME):
         return Location(function.__module__, function.__qualname__)
-    main = sys.modules["__main__"]
+    main = sys.modules[function.__module__]
     if main.__spec__ is not None and main.__spec__.name != "__main__":  # `python -m`
         return Location(main.__spec__.name, function.__qualname__, "")
     return Location(_SCRIPT_NAME, function.__qualname__, os.path.realpath(str(main.__file__)))
@@ -70,7 +71,8 @@ def check_still_there(function: Callable[..., Any], name: str) -> None:
 
 def load(location: Location) -> Any:
     """In a child: import the handler."""
-    if location.script is not None and location.module not in sys.modules:
+    # By its file, because importing `multiprocessing` gives the script's name to the bare child.
+    if location.script is not None and not hasattr(sys.modules.get(location.module), "__file__"):
         _load_script(location.module, location.script)
     handler = _look_up(importlib.import_module(location.module), location.qualname)
     if handler is None:
@@ -95,11 +97,9 @@ def _load_script(name: str, path: str) -> None:
         if not path:
             importlib.import_module(name)
             return
-        loader = SourceFileLoader(name, path)
-        spec = importlib.util.spec_from_file_location(name, path, loader=loader)
-        assert spec is not None
-        sys.modules[name] = sys.modules["__main__"] = importlib.util.module_from_spec(spec)
-        loader.exec_module(sys.modules[name])
+        script = sys.modules[name] = sys.modules["__main__"] = ModuleType(name)
+        script.__file__ = path  # And no spec, like any script, or it would be imported by name.
+        SourceFileLoader(name, path).exec_module(script)
     finally:
         _loading_script.clear()
 
