@@ -20,8 +20,8 @@ from aqueue.support.urls import Url
 
 T = TypeVar("T")
 
-# The largest payload in hexadecimal, and the rest of its statement.
-_LEAST_PACKET = 2 * MAX_PAYLOAD + PACKET_BYTES
+# A claim reads one cell: the largest payload, the largest checkpoint in hexadecimal, and the rest.
+_LEAST_PACKET = 3 * MAX_PAYLOAD + PACKET_BYTES
 _SCHEMA_LOCK = "concat('aqueue.', crc32(database()))"
 
 # READ COMMITTED locks no gaps, so a claim never holds up a push.
@@ -213,7 +213,7 @@ class MysqlLink(Link):
             raise ConfigurationError(f"{self.url}: aqueue needs MySQL 8.0.13 or MariaDB 10.6")
         if packet < _LEAST_PACKET:
             raise ConfigurationError(
-                f"{self.url}: max_allowed_packet is {packet:,} bytes, too few to store or record "
+                f"{self.url}: max_allowed_packet is {packet:,} bytes, too few to store or read "
                 f"the largest job; set it to {_LEAST_PACKET >> 20}M or more"
             )
         settings = _SESSION_SETTINGS + (_MARIADB_SETTINGS if mariadb else "")

@@ -37,7 +37,9 @@ class Results:
         except TimeoutError:
             raise ResultTimeoutError(f"job {job_id} did not finish in {timeout:g} s") from None
         if job is None:
-            raise JobNotFoundError(f"there is no job {job_id}; it may have been pruned or deleted")
+            raise JobNotFoundError(
+                f"there is no job {job_id}; it was pruned or deleted, or its push isn't committed"
+            )
         if job.status != "completed" or job.error is not None:
             reason = f": {job.error}" if job.error and job.status != "cancelled" else ""
             raise JobFailedError(f"job {job.name} {job_id} ended as {job.status}{reason}")

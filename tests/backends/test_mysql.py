@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import re
 import shutil
 import subprocess
 import traceback
@@ -11,7 +12,7 @@ from datetime import UTC, datetime
 
 import pytest
 
-from aqueue import BackendError, ConfigurationError, JobQueue, UnavailableError, Worker
+from aqueue import BackendError, ConfigurationError, JobQueue, UnavailableError, Worker, current_job
 from aqueue.backends.base import ClaimRequest
 from aqueue.backends.sql.mysql import MysqlBackend
 from aqueue.db.mysql import MysqlLink, MysqlSession
@@ -19,7 +20,7 @@ from aqueue.db.mysql_sql import literal
 from aqueue.failed.store import FailedStore, Record
 from aqueue.model.codec import MAX_PAYLOAD
 from aqueue.support.urls import parse_url
-from tests.harness import ONCE, drain, until, with_options
+from tests.harness import ONCE, at_once, drain, until, with_options
 
 pytestmark = pytest.mark.backends("mysql")
 
@@ -120,7 +121,8 @@ async def test_a_claim_or_maintenance_under_way_hides_no_other_job(make_app, mon
 
     monkeypatch.setattr(MysqlSession, "commit", slow_commit)
     backend = app._connection().backend
-    calls = app.claim("high"), backend.take_abandoned(9, 9, 1, []), backend.take_overdue(9, 9, 1)
+    claim = backend.claim(ClaimRequest(("high",), 1, 9, 1, "", certain=True))
+    calls = claim, backend.take_abandoned(9, 9, 1, []), backend.take_overdue(9, 9, 1)
     slow = [asyncio.create_task(call) for call in calls]
     await until(lambda: len(held) == 3)
     try:
@@ -301,9 +303,27 @@ async def test_risky_settings_a_socket_and_a_server_that_is_read_only(own_server
         await app.stats()
         server.execute("SET GLOBAL read_only = 0")
         assert await app.get((await push).id)
-    server.execute("SET GLOBAL max_allowed_packet = 4194304")
-    with pytest.raises(ConfigurationError, match="max_allowed_packet"):
+    await _the_smallest_packet_that_is_taken_holds_the_largest_job(server, url)
+
+
+async def _the_smallest_packet_that_is_taken_holds_the_largest_job(server, url):
+    server.execute(f"SET GLOBAL max_allowed_packet = {4 << 20}")
+    with pytest.raises(ConfigurationError, match="max_allowed_packet") as caught:
         await JobQueue(url).stats()
+    megabytes = int(re.findall(r"(\d+)M or more", str(caught.value))[0])
+    server.execute(f"SET GLOBAL max_allowed_packet = {megabytes << 20}")
+    async with JobQueue(url) as app:
+
+        @app.job(queue="large", retry=at_once(2))
+        async def resume(text: str) -> bool:
+            if current_job().attempt == 1:
+                current_job().progress(1, 2, checkpoint=text)
+                raise ValueError
+            return current_job().checkpoint == text
+
+        ref = await resume.push("x" * (MAX_PAYLOAD - 100))
+        await drain(app, queues="large")
+        assert await ref.result(0)
 
 
 async def test_tls_is_verified_and_never_dropped(own_server, tmp_path, url, sql):

@@ -8,7 +8,7 @@ import asyncpg
 import httpx
 import pytest
 
-from aqueue import BackendError, UnsupportedError, Worker
+from aqueue import BackendError, UnavailableError, UnsupportedError, Worker
 from tests.features.callers import ASYNC, BLOCKING, CASES, case_id, transaction, with_driver
 from tests.harness import ROOT, drain, until, with_options
 
@@ -145,6 +145,24 @@ async def test_unique_keys_ignore_the_callers_old_snapshot(app, note, url):
         newer = await note.using(unique_key="taken").push("x")
         assert not (await caller.push(note, "x", unique_key="freed")).duplicate
         assert (await caller.push(note, "x", unique_key="taken")).id == newer.id
+
+
+@pytest.mark.backends("mysql")
+async def test_the_look_at_a_keys_holder_has_a_deadline(make_app, url, proxy):
+    app = make_app(with_options(proxy.through(url), timeout=1))
+    job = app.job(lambda: None, name="job", unique_key="k")
+    await job.push()
+    async with transaction(url, "aiomysql") as caller, asyncio.timeout(20):
+        proxy.swallow()
+        with pytest.raises(UnavailableError, match="did not answer"):
+            await caller.push(job)
+
+
+@sql
+async def test_a_connection_to_another_database_is_told_so(note, new_url, backend):
+    async with transaction(new_url(backend), ASYNC[backend][0]) as caller:
+        with pytest.raises(BackendError, match=r"aqueue_jobs.*same database"):
+            await caller.push(note, "x")
 
 
 @every_driver

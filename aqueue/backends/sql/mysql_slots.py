@@ -14,6 +14,7 @@ from aqueue.backends.base import NotStored
 from aqueue.db.link import Link, Session
 from aqueue.db.mysql import MysqlSession
 from aqueue.model.job import Job
+from aqueue.support.calls import persist
 
 _ENTER = "INSERT INTO aqueue_slots (slot, job_id) VALUES (:slot, :job_id) ON CONFLICT DO NOTHING"
 _REPLACE = "REPLACE INTO aqueue_slots (slot, job_id) VALUES (:slot, :job_id)"
@@ -88,7 +89,9 @@ class Slots:
             # A caller's transaction may read an old snapshot, and a locking read there would stall
             # the worker that runs the job. So committed jobs are read on aqueue's own link. The
             # rest are either the caller's own, or were deleted since its snapshot.
-            seen, rows = rows, list(await self._link.fetch(_JOBS, ids=ids))
+            url = self._link.url
+            committed = await persist(lambda _: self._link.fetch(_JOBS, ids=ids), url.timeout, url)
+            seen, rows = rows, list(committed)
             if rest := list({row[0] for row in seen} - {row[0] for row in rows}):
                 rows += await session.fetch(f"{_JOBS} FOR SHARE", ids=rest)
         return {row[0]: row[1] for row in rows}

@@ -3,6 +3,7 @@
 Statements go straight to the driver, even under SQLAlchemy, whose logs and errors quote parameters.
 """
 
+import re
 from collections.abc import Callable, Coroutine, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -17,6 +18,7 @@ T = TypeVar("T")
 
 _TITLES = {"sqlite": "SQLite", "postgres": "PostgreSQL", "mysql": "MySQL"}
 _SQLALCHEMY_ASYNC = ("AsyncSession", "async_scoped_session", "AsyncConnection")
+_MISSING_TABLE = re.compile(r"no such table: aqueue_|aqueue_\w+['\"] does(n't| not) exist")
 
 
 class CallerSession:
@@ -107,6 +109,8 @@ async def _call(
         return await (work() if caller is None else caller.run(work))
     except Exception as error:
         problem = _explain(error, driver)
+    if _MISSING_TABLE.search(str(problem)):  # aqueue's own connection has found its tables.
+        problem = BackendError(f"{problem}; tx must use the same database and schema as the queue")
     raise problem  # Here, so that the driver's error, which can quote a whole row, isn't attached.
 
 
