@@ -18,7 +18,7 @@ class Span(NamedTuple):
 
 SPANS = {
     "hour": Span("Hour", 60, 60, "minute", "%H:%M"),
-    "day": Span("Day", 1800, 48, "30 minutes", "%H:%M"),
+    "day": Span("Day", 1800, 48, "30 min", "%H:%M"),
     "week": Span("Week", 10800, 56, "3 hours", "%a %H:%M"),
 }
 

@@ -2,7 +2,7 @@
 
 from starlette.responses import Response
 
-from aqueue import JobNotFoundError
+from aqueue import FailedJob, JobNotFoundError
 from aqueue.dashboard.visit import MOST_ROWS, Visit
 from aqueue.model.ids import normal_id
 from aqueue.model.job import STATUSES, to_status
@@ -16,8 +16,8 @@ async def search(visit: Visit) -> Response:
     if text is None:
         return visit.redirect("/jobs")
     if (found_id := normal_id(text)) is not None:
-        if await app.failed.get(found_id) is not None:
-            return visit.redirect(f"/failures/{found_id}")
+        if (record := await app.failed.get(found_id)) is not None:
+            return _open_record(visit, record)
         return visit.redirect(f"/jobs/{found_id}")
     names = [name for name in app.job_names if name.casefold() == text.casefold()]
     if names and visit.connection.backend.keeps_history:
@@ -57,8 +57,10 @@ async def detail(visit: Visit) -> Response:
     job = await connection.get(job_id) if keeps_history else None
     if job is None:
         for record in await visit.app.failed.list(1, job_id=job_id):
-            return visit.redirect(f"/failures/{record.id}")
+            return _open_record(visit, record)
         why = "it may have been pruned" if keeps_history else "a broker's jobs can't be looked up"
+        if visit.app.connection_names:
+            why += ". If it is on another connection, switch to that one"
         raise JobNotFoundError(f"no job or record has the id {job_id!r:.80}; {why}")
     gave_up = job.status in ("failed", "expired")
     records = await connection.failed.list(5, job_id=job.id) if gave_up else []
@@ -77,3 +79,9 @@ async def cancel(visit: Visit) -> Response:
     return visit.redirect(
         f"/jobs/{visit.path['id']}", done="cancelled" if cancelled else "finished"
     )
+
+
+def _open_record(visit: Visit, record: FailedJob) -> Response:
+    """A named connection shows only its own records, and the bound one shows all."""
+    connection = record.connection if record.connection == visit.connection_name else None
+    return visit.redirect(f"/failures/{record.id}", connection=connection)

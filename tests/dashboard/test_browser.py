@@ -16,7 +16,7 @@ from playwright.async_api import async_playwright, expect
 
 from aqueue import JobQueue, Worker, dashboard
 from tests.dashboard.conftest import add_jobs
-from tests.harness import ROOT, drain, with_options
+from tests.harness import ONCE, ROOT, drain, with_options
 from tests.servers import missing
 
 pytestmark = pytest.mark.backends("sqlite")
@@ -147,6 +147,17 @@ async def test_a_refresh_keeps_focus_and_typing_and_the_keys_work(page, shop):
         await page.wait_for_load_state()
         await page.keyboard.press("Escape")
         await page.wait_for_url("**/failures")
+
+
+async def test_kept_records_lead_back_to_their_group(page, app):
+    await app.push("nobody_knows_it", retry=ONCE)
+    await drain(app)
+    async with mounted(app) as address:
+        await page.goto(address.replace("?", "failures?"))
+        await page.get_by_role("link", name="Retry").click()
+        await page.get_by_role("button", name="Retry 1 job").click()
+        await page.get_by_role("link", name="Back to the group").click()
+        await expect(page.get_by_role("link", name="Retry all")).to_be_visible()
 
 
 async def test_no_page_is_wider_than_a_phone_and_the_theme_is_kept(page, shop):

@@ -106,6 +106,7 @@ async def test_kept_records_are_explained_and_a_new_deadline_frees_them(shop, cl
     await run_sql(store_url, "UPDATE aqueue_failed_jobs SET expires_at = 1")
     page = await confirm(client, f"/failures/group/retry?{GROUP}")
     assert "kept 2 records" in page.text and "its deadline has passed" in page.text
+    assert "choose one under Deadline" in page.text
     await confirm(client, f"/failures/group/retry?{GROUP}", expires_in="3600", spread="600")
     stats = await shop.app.stats()
     assert (stats.pending, stats.ready) == (2, 1)
@@ -145,6 +146,9 @@ async def test_named_connections(make_app, new_url):
     await shop.fail(2, 3, connection="ledger")
     async with open_client(shop.app) as client:
         assert "3 records in 1 group, from every" in (await read(client, "/failures")).text
+        forget = f"/failures/group/forget?{GROUP}"
+        assert "from every connection" in (await read(client, forget)).text
+        assert "from ledger" in (await read(client, f"{forget}&connection=ledger")).text
         page = await read(client, "/?connection=ledger")
         assert "Failed 2" in page.text
         await client.post(page.posts[0])
@@ -152,6 +156,20 @@ async def test_named_connections(make_app, new_url):
     ledger = shop.app.connection("ledger")
     assert (await shop.app.paused(), await ledger.paused()) == ([], ["default"])
     assert ((await shop.app.stats()).pending, (await ledger.stats()).pending) == (0, 2)
+
+
+@on_sqlite
+async def test_an_id_finds_its_record_from_any_connection(make_app, new_url):
+    shop = add_jobs(make_app(connections={name: new_url("sqlite") for name in ("ledger", "crm")}))
+    await shop.fail(1)
+    await shop.fail(2, connection="crm")
+    async with open_client(shop.app) as client:
+        for record in await shop.app.failed.list():
+            for typed in (record.id, record.job_id):
+                page = await read(client, f"/search?q={typed}&connection=ledger")
+                assert page.status == 200 and record.message in page.text
+        waiting = await shop.resize.using(connection="ledger").push("waits")
+        assert "on another connection" in (await read(client, f"/search?q={waiting.id}")).text
 
 
 @on_sqlite
