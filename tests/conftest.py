@@ -1,5 +1,6 @@
 import itertools
 import os
+import signal
 from contextlib import ExitStack
 
 import hypothesis
@@ -27,6 +28,8 @@ hypothesis.settings.load_profile("repeatable")
 def pytest_configure(config):
     config.addinivalue_line("markers", "backends(*names): the values that `backend` takes")
     use_dummy_credentials()
+    # A shell's background job ignores SIGINT, and so would the commands that the tests interrupt.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_generate_tests(metafunc):

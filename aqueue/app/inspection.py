@@ -46,7 +46,7 @@ class Inspection:
 
     async def backlog(self) -> dict[str, Stats]:
         """`stats_by_queue` with None for finished jobs, so a long history doesn't slow it."""
-        connection, queues = self._connection(), self._setup.queues()
+        connection, queues = self._connection(), self._named_queues()
         found = await connection.call(connection.backend.backlog, queues)
         return {
             name: replace(stats, completed=None, failed=None, expired=None, cancelled=None)
@@ -106,9 +106,14 @@ class Inspection:
         connection = self._connection()
         return await connection.call(connection.require("pausing").paused)
 
+    def _named_queues(self) -> list[str]:
+        # A broker can't say which queues it has, so it is asked about every one that it may have.
+        setup = self._setup
+        return setup.queues_on(self._name) if self._connection().stateful else setup.queues()
+
     async def _stats(self, queue: str | None) -> dict[str, Stats]:
         connection = self._connection()
-        queues = self._setup.queues() if queue is None else [check_queue(queue)]
+        queues = self._named_queues() if queue is None else [check_queue(queue)]
         found = await connection.call(connection.backend.counts, queues, only=queue is not None)
         if connection.stateful is not None:
             return dict(sorted((dict.fromkeys(queues, Stats()) | found).items()))

@@ -63,6 +63,11 @@ class Setup:
         named = (definition.plan.queue for definition in self.definitions.values())
         return list(dict.fromkeys([DEFAULT_QUEUE, *named]))
 
+    def queues_on(self, connection: str | None) -> list[str]:
+        """Those of `queues` that jobs go to on `connection`, unless a push says otherwise."""
+        own = (d for d in self.definitions.values() if d.options.get("connection") == connection)
+        return list(dict.fromkeys([DEFAULT_QUEUE, *(each.plan.queue for each in own)]))
+
     def redact(self, name: str, args: bytes) -> dict[str, Any]:
         definition = self.definitions.get(name)
         return redact_all(args) if definition is None else definition.codec.redact(args)

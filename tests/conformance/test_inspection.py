@@ -167,3 +167,12 @@ async def test_on_a_broker_clear_drops_ready_jobs_only_and_says_so(app, caplog):
     later = await job.push()
     assert await app.complete(claim)
     assert (await app.claim("default")).id == later.id
+
+
+@pytest.mark.backends(*STATEFUL)
+async def test_a_connection_lists_no_empty_queue_of_another(make_app, new_url):
+    app = make_app(connections={"ledger": new_url("sqlite")})
+    app.job(lambda: None, name="post", queue="books", connection="ledger")
+    await app.push("unknown", queue="mail")
+    assert list(await app.stats_by_queue()) == list(await app.backlog()) == ["default", "mail"]
+    assert list(await app.connection("ledger").stats_by_queue()) == ["books", "default"]

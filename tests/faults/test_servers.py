@@ -129,11 +129,16 @@ async def test_outcomes_are_kept_through_an_outage_and_settled_once(
 async def test_a_push_whose_reply_is_lost_is_repeated_without_making_a_second_job(
     make_app, queue_url, proxy
 ):
-    app, direct = make_app(proxy.through(queue_url)), make_app()
+    app, direct = make_app(with_options(proxy.through(queue_url), pool_size=1)), make_app()
     first = await app.push("job")
+    await app.stats()  # Behind the push's wake-up, on the one connection.
     proxy.drop_replies()
     push = asyncio.create_task(app.push("job"))
-    await asyncio.sleep(0.3)
+
+    async def is_stored():
+        return (await direct.stats()).pending == 2
+
+    await until(is_stored)
     proxy.heal()
     proxy.cut()
     second = await push
