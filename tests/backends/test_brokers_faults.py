@@ -92,7 +92,7 @@ async def test_a_refused_retry_is_kept_and_holds_up_no_completion(app, rig, monk
     @app.job(retry=Retry(max_attempts=2, base_delay=0))
     async def work(n: int):
         ran.append((n, current_job().attempt))
-        if ran == [(0, 1)]:
+        if ran[-1] == (0, 1):
             raise ValueError
 
     async def refuse(self, parcels):

@@ -9,6 +9,7 @@ from collections import Counter
 from email.utils import formatdate
 
 import pytest
+from botocore.exceptions import ClientError
 
 from aqueue.backends import create_backend
 from aqueue.model.errors import (
@@ -32,6 +33,7 @@ from tests.backends.brokers import (
     settle,
     watching,
 )
+from tests.servers import free_port
 
 pytestmark = pytest.mark.backends("sqs")
 
@@ -242,6 +244,24 @@ async def test_a_job_over_the_queues_own_size_limit_fails_alone(rig):
     refused = await push(broker, job(0), large, job(1))
     assert {key: type(error) for key, error in refused.items()} == {large.id: PayloadTooLargeError}
     assert sorted(numbers(await claim(broker))) == [0, 1]
+
+
+async def test_opening_finds_out_that_the_service_is_away(rig):
+    away = re.sub("endpoint=[^&]+", f"endpoint=http://127.0.0.1:{free_port()}", rig.url)
+    with pytest.raises(UnavailableError, match="can't be reached"):
+        await rig.broker(url=away, create=False)
+
+
+async def test_opening_needs_good_credentials_but_no_right_to_the_default_queue(rig):
+    broker, codes = await rig.broker(create=False), ["AccessDenied", "InvalidClientTokenId"]
+
+    async def refuse(real, **parameters):
+        raise ClientError({"Error": {"Code": codes.pop(0)}}, "GetQueueUrl")
+
+    intercept(broker, "get_queue_url", refuse)
+    await broker.open()
+    with pytest.raises(ConfigurationError, match="InvalidClientTokenId"):
+        await broker.open()
 
 
 async def test_a_failed_tls_handshake_is_named_and_not_waited_out(rig):

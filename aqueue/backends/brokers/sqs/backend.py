@@ -16,7 +16,7 @@ from aqueue.backends.brokers.base import LONGEST_ATTEMPT
 from aqueue.backends.brokers.claiming import ClaimingBroker
 from aqueue.backends.brokers.envelope import OVERHEAD
 from aqueue.backends.brokers.messages import Message, Parcel
-from aqueue.backends.brokers.sqs.client import Client
+from aqueue.backends.brokers.sqs.client import Client, DeniedError
 from aqueue.backends.brokers.sqs.polling import Poller
 from aqueue.backends.brokers.sqs.queues import (
     MOST_BYTES,
@@ -30,11 +30,13 @@ from aqueue.model.errors import (
     BackendError,
     ConfigurationError,
     PayloadTooLargeError,
+    SchemaError,
     TransientError,
     UnavailableError,
     UnsupportedError,
 )
 from aqueue.model.job import Delivery, Outcome
+from aqueue.model.names import DEFAULT_QUEUE
 from aqueue.model.records import Stats
 from aqueue.support.calls import Signal, cancel_and_wait, persist
 from aqueue.support.urls import Url
@@ -91,6 +93,8 @@ class SqsBackend(ClaimingBroker):
 
     async def open(self) -> None:
         await self._client.open()
+        with suppress(SchemaError, DeniedError):  # Either shows that SQS answers.
+            await self._queues.find(DEFAULT_QUEUE)
 
     async def close(self) -> None:
         self._stopping = True

@@ -25,9 +25,13 @@ from aqueue.support.urls import Url
 
 _MISSING = ("NonExistentQueue", "QueueDoesNotExist")
 _BUSY = ("Throttl", "OverLimit", "RequestLimitExceeded", "RequestTimeout", "ServiceUnavailable")
-_DENIED = ("AccessDenied", "InvalidClientTokenId", "InvalidSecurity", "Signature", "Unrecognized")
+_BAD_LOGIN = ("InvalidClientTokenId", "InvalidSecurity", "Signature", "Unrecognized")
 #: The `Date` header has whole seconds, so a smaller difference says nothing about the clocks.
 _LEAST_SKEW = 3.0
+
+
+class DeniedError(ConfigurationError):
+    """The credentials are good, but lack a permission."""
 
 
 class Client:
@@ -118,7 +122,9 @@ def refusal(details: dict[str, Any], *, is_ours: bool) -> AqueueError:
         return SchemaError(text)
     if not is_ours or any(name in code for name in _BUSY):
         return TransientError(text)
-    if any(name in code for name in _DENIED):
+    if "AccessDenied" in code:
+        return DeniedError(text)
+    if any(name in code for name in _BAD_LOGIN):
         return ConfigurationError(text)
     if "must be shorter than" in text:  # The queue's own MaximumMessageSize.
         return PayloadTooLargeError(text)
