@@ -37,6 +37,7 @@ class Maintenance:
         """Once `stopping()` is true, no further batch begins."""
         connection, setup = self._connection, self._connection.setup
         if (backend := connection.stateful) is None:
+            await connection.open()  # So that success means that it was reached.
             return MaintenanceReport()  # A broker does its own recovering.
         self._resources.store()  # Nothing is taken over unless it can be recorded.
         abandoned = await connection.persist(

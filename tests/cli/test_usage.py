@@ -123,7 +123,7 @@ def test_an_unreachable_server_gives_one_line_and_no_password(cli, monkeypatch, 
     address = f"127.0.0.1:{free_port()}"
     monkeypatch.setenv("AQUEUE_URL", f"{scheme}://user:hunter2@{address}/0?timeout=0.5")
     monkeypatch.setenv("AQUEUE_FAILED_STORE", "sqlite:///failed.db")
-    for command in ("stats", "migrate", "push fine", "clear --queue mail --force"):
+    for command in ("stats", "migrate", "maintain", "push fine", "clear --queue mail --force"):
         line = cli.error(*command.split())
         assert address in line
         assert "hunter2" not in line
