@@ -88,7 +88,7 @@ async def run(plan, folder, say=lambda text: None):
         try:
             await stage.mix.app.migrate()
             stage.allow(0)
-            supervisor = asyncio.create_task(stage.supervise())
+            services = list(map(asyncio.create_task, (stage.supervise(), stage.pace_pushers())))
             try:
                 async with asyncio.timeout(plan.time_limit):
                     await _play(stage, plan, report, say)
@@ -96,7 +96,7 @@ async def run(plan, folder, say=lambda text: None):
             except StalledError as error:
                 report.problems.append(str(error))
             finally:
-                await cancel_and_wait(supervisor)
+                await cancel_and_wait(*services)
             report.problems += _stop_processes(stage)
             await audit.check()
         finally:

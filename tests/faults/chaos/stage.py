@@ -18,6 +18,8 @@ WORKERS = 3
 PUSHERS = 2
 MAINTENANCE_INTERVAL = 0.5
 GRACE = 0.5
+#: The time that moto takes for a receive grows with the square of its queue's length.
+MOTO_BACKLOG = 60
 
 #: Redis must sync each write, or a kill can take acknowledged ones with it.
 _SETTINGS = {"redis": {"appendfsync": "always"}}
@@ -125,6 +127,7 @@ class Stage:
         self.store_link = stack.enter_context(Proxy())
         #: By process.
         self.killed_at = {}
+        self._allowed, self._fits = 0, MOTO_BACKLOG if plan.backend == "sqs" else plan.jobs
         #: The run's own way in, past every proxy.
         self.store_url = self.store.url(timeout=60)
         self.mix = Mix(
@@ -148,8 +151,17 @@ class Stage:
 
     def allow(self, total):
         """Let the pushers go on until `total` pushes have been acknowledged."""
+        self._allowed = total
         for index, seat in enumerate(self.pushers):
-            seat.allow((total + index) // PUSHERS)
+            seat.allow((min(total, self._fits) + index) // PUSHERS)
+
+    async def pace_pushers(self):
+        """Keep moto's queues short, until cancelled."""
+        while self.backend.kind == "sqs":
+            pushed, stats = self.ledger.counts["pushed"], await self.mix.app.stats()
+            self._fits = pushed + MOTO_BACKLOG - stats.pending - stats.in_progress
+            self.allow(self._allowed)
+            await asyncio.sleep(0.2)
 
     async def supervise(self):
         """Keep every seat filled and the ledger read, until cancelled."""
