@@ -19,6 +19,8 @@ T = TypeVar("T")
 
 #: Groups: "IN " if the parameter is a list, and its name. A `::cast` is no parameter.
 PARAMETER = re.compile(r"(\bIN )?(?<![:\w]):([a-z_]\w*)")
+#: Groups: what comes before an insert's one row of values, that row, and what follows it.
+INSERT = re.compile(r"(?s)\s*((?:INSERT|REPLACE) .*?VALUES )(\([^()]*\))(.*)")
 
 Row = Sequence[Any]
 

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
-from aqueue.db.link import PARAMETER
+from aqueue.db.link import INSERT, PARAMETER
 from aqueue.model.errors import BackendError, TransientError, UnavailableError
 from aqueue.support.batcher import chunks
 
@@ -35,7 +35,6 @@ _REWRITES = [
         r"\1ON DUPLICATE KEY UPDATE \2 = \2",
     ),
 ]
-_INSERT = re.compile(r"(?s)\s*((?:INSERT|REPLACE) .*?VALUES )(\([^()]*\))(.*)")
 _is_plain = re.compile(r"[A-Za-z0-9_ .,/-]*").fullmatch
 
 # Too many connections, a server going down, lost links, lock timeouts, deadlocks, killed
@@ -114,7 +113,7 @@ def render(sql: str, values: Mapping[str, Any]) -> str:
 
 def render_many(sql: str, rows: Iterable[Mapping[str, Any]]) -> list[str]:
     """A statement for each row, except that inserted rows share statements."""
-    if (insert := _INSERT.fullmatch(_translate(sql))) is None:
+    if (insert := INSERT.fullmatch(_translate(sql))) is None:
         return [render(sql, row) for row in rows]
     head, values, tail = insert.groups()
     return list(join_rows(head, [render(values, row) for row in rows], tail))

@@ -5,7 +5,8 @@ from functools import lru_cache
 
 from aqueue.db.link import PARAMETER
 
-_NOW = "date_part('epoch', statement_timestamp())"
+# A subquery, so that it is worked out once and not for each row.
+_NOW = "(SELECT date_part('epoch', statement_timestamp()))"
 
 
 @lru_cache(maxsize=512)

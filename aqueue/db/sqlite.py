@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from aqueue.db.link import PARAMETER, Link, Row, Session, Work
+from aqueue.db.link import INSERT, PARAMETER, Link, Row, Session, Work
 from aqueue.model.errors import BackendError, ConfigurationError, TransientError, UnavailableError
 from aqueue.support.threads import Threads, run_blocking
 from aqueue.support.urls import Url
@@ -23,6 +23,9 @@ T = TypeVar("T")
 clock_offsets: dict[str, float] = {}
 
 _ROW_LOCKS = re.compile(r"\s+FOR (UPDATE|SHARE)( SKIP LOCKED)?")
+_ROWS_AT_ONCE = (100, 25, 5, 1)  # Few sizes, since each is a statement to compile and keep.
+#: Seconds between looks for a commit. They come in runs, so the looks are closer after one.
+_KEENEST_WATCH, _IDLEST_WATCH = 0.003, 0.015
 _BUSY_SECONDS = 0.25  # Short, so that a call that passed its deadline frees its thread soon.
 
 
@@ -56,10 +59,10 @@ class SqliteSession:
         with _sessions_lock:
             _sessions.add(self)
 
-    def perform(self, work: Work[T], *, write: bool) -> T:
+    def perform(self, work: Work[T], *, transaction: bool) -> T:
         with self.lock:
             try:
-                if not write:
+                if not transaction:
                     return run_blocking(work(self))
                 # IMMEDIATE, because a read lock can't wait to become a write lock.
                 self._open().execute("BEGIN IMMEDIATE")
@@ -79,7 +82,18 @@ class SqliteSession:
         return self._open().execute(*bind(sql, values, self._now())).rowcount
 
     async def execute_many(self, sql: str, rows: Sequence[Mapping[str, Any]], /) -> None:
-        self._open().executemany(translate(sql)[0], rows)
+        if (insert := INSERT.fullmatch(sql)) is None:
+            self._open().executemany(translate(sql)[0], rows)
+            return
+        # Rows share statements, because the driver waits for the GIL after each one that it runs.
+        head, row, tail = insert.groups()
+        names, blank = [name for _, name in PARAMETER.findall(row)], PARAMETER.sub("?", row)
+        start = 0
+        for size in _ROWS_AT_ONCE:
+            while len(rows) - start >= size:
+                values = [each[name] for each in rows[start : start + size] for name in names]
+                self._open().execute(f"{head}{','.join([blank] * size)}{tail}", values)
+                start += size
 
     def close(self) -> None:
         with self.lock:
@@ -131,10 +145,14 @@ class SqliteLink(Link):
         self._writer = _Lane(url)
 
     async def run(self, work: Work[T]) -> T:
-        return await self._reader.perform(work, write=False)
+        return await self._reader.perform(work, transaction=False)
 
     async def transact(self, work: Work[T]) -> T:
-        return await self._writer.perform(work, write=True)
+        return await self._writer.perform(work, transaction=True)
+
+    async def write_once(self, work: Work[T]) -> T:
+        """For work with one statement that writes. That commits without waiting for the GIL."""
+        return await self._writer.perform(work, transaction=False)
 
     async def change_schema(self, work: Work[T]) -> T:
         return await self.transact(work)
@@ -143,7 +161,7 @@ class SqliteLink(Link):
         await self._reader.close()
         await self._writer.close()
 
-    async def watch_commits(self, interval: float, on_commit: Callable[[], None]) -> None:
+    async def watch_commits(self, on_commit: Callable[[], None]) -> None:
         """Call `on_commit` at first and after any other connection commits, until cancelled."""
         lane = _Lane(self.url)
         ended = threading.Event()
@@ -153,14 +171,16 @@ class SqliteLink(Link):
 
         def wait_for_change(seen: Row) -> Row:
             # On the lane's thread: waking the event loop this often would cost several times more.
+            began = time.monotonic()
             while not ended.is_set():
-                time.sleep(interval)
-                if (current := lane.session.perform(version, write=False)) != seen:
+                quiet_for = time.monotonic() - began
+                time.sleep(min(max(quiet_for / 10, _KEENEST_WATCH), _IDLEST_WATCH))
+                if (current := lane.session.perform(version, transaction=False)) != seen:
                     return current
             return seen
 
         try:
-            seen = await lane.perform(version, write=False)
+            seen = await lane.perform(version, transaction=False)
             while True:
                 on_commit()
                 seen = await lane.threads.run(lambda: wait_for_change(seen))  # noqa: B023
@@ -174,8 +194,8 @@ class _Lane:
         self.session = SqliteSession(url)
         self.threads = Threads(1, "aqueue-sqlite")
 
-    async def perform(self, work: Work[T], *, write: bool) -> T:
-        return await self.threads.run(lambda: self.session.perform(work, write=write))
+    async def perform(self, work: Work[T], *, transaction: bool) -> T:
+        return await self.threads.run(lambda: self.session.perform(work, transaction=transaction))
 
     async def close(self) -> None:
         try:

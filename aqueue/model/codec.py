@@ -33,6 +33,7 @@ __all__ = [
 ]
 
 _NOT_PASSED = object()
+_SCALARS = frozenset({str, int, float, bool, type(None)})
 _split_object = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 _load_object = msgspec.json.Decoder(dict[str, Any], float_hook=float).decode
 
@@ -87,6 +88,12 @@ class ArgumentCodec:
 
     def redact(self, data: bytes) -> dict[str, Any]:
         """Plain JSON values to show. What is sensitive, or no longer fits, is replaced."""
+        if not self._may_hold_secrets:
+            with suppress(Exception):
+                values = _load_object(data)
+                if _SCALARS.issuperset(map(type, values.values())):  # No field to hide inside.
+                    self.decode(data)
+                    return values
         return self._sift(data, [])
 
     def secrets(self, data: bytes) -> Secrets:

@@ -6,6 +6,9 @@ from msgspec import Struct
 
 from aqueue.model.job import Delivery
 
+#: The most jobs that one revision frees at a gate.
+FREE_AT_ONCE = 1000
+
 
 class Gate(Struct):
     """A gate as a backend shows it. One that doesn't exist yet has the defaults."""
@@ -33,7 +36,8 @@ class GateChange(Struct):
     #: attempt refunded and their due time kept, but not ready. As with any pending outcome,
     #: one whose cancel was requested is cancelled instead.
     hold: list[Delivery] = []
-    #: How many held jobs to make ready, in claim order, before `hold` is applied.
+    #: How many held jobs to make ready, in claim order, before `hold` is applied. Those of
+    #: a paused queue can't use a place, so up to `FREE_AT_ONCE` of them go uncounted.
     free: int = 0
 
 

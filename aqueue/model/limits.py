@@ -9,12 +9,10 @@ from typing import Any, NamedTuple
 import msgspec
 
 from aqueue.model.durations import Duration, to_seconds
-from aqueue.model.gates import Gate, GateChange
+from aqueue.model.gates import FREE_AT_ONCE, Gate, GateChange
 from aqueue.model.job import Delivery
 from aqueue.model.names import check_count, check_name
 
-#: The most jobs that one revision frees at a gate.
-FREE_AT_ONCE = 1000
 #: A gate is looked at this often anyway, in case its holder's worker died or its limit changed.
 REVIEW_SECONDS = 10.0
 # Freed jobs come back to the gate, which then frees more. This covers those that never do.
@@ -161,7 +159,13 @@ def revise(
                 budget = budgets[key]
                 budget.room -= 1
                 budget.admitted[delivery.id] = delivery.token
-    return changes + [budget.change(now, sweeper_queues is not None) for budget in budgets.values()]
+    sweeping = sweeper_queues is not None
+    # Past holders can stay on a gate that nobody waits at: every reading leaves them out.
+    return changes + [
+        budget.change(now, sweeping)
+        for budget in budgets.values()
+        if sweeping or budget.admitted or budget.held or budget.gate.holding
+    ]
 
 
 def _without_rule(gate: Gate, now: float, queues: Collection[str]) -> list[GateChange]:

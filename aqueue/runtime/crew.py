@@ -241,28 +241,20 @@ class Crew:
         except Exception as error:
             self.fail(error)
         stored = [attempt for attempt in attempts if attempt.stored]
-        reporting.log_outcomes(stored)
         for attempt in stored:
             if (outcome := attempt.outcome) is not None and outcome.status == "pending":
                 self.wake.set()
                 if attempt in self._suspects[1:]:
                     self.expects_jobs_at = max(self.expects_jobs_at, monotonic() + outcome.delay)
-        if self._connection.setup.listeners.hooks:
-            self.supervise(self._tell_listeners(stored, attempts))
-        else:
-            self._let_go(attempts)
+        # In a task, so that the next batch is being stored while this one is logged.
+        told = self.supervise(reporting.report(self._connection.setup.listeners, stored, self.fail))
+        told.add_done_callback(lambda _: self._let_go(attempts))
 
     async def _store(self, attempts: list[Attempt]) -> None:
         if self._patient:
             await self._connection.ride_out(lambda: self._settler.settle(attempts))
         else:
             await self._settler.settle(attempts)
-
-    async def _tell_listeners(self, stored: list[Attempt], attempts: list[Attempt]) -> None:
-        try:
-            await reporting.tell_listeners(self._connection.setup.listeners, stored, self.fail)
-        finally:
-            self._let_go(attempts)
 
     def _let_go(self, attempts: list[Attempt]) -> None:
         self.held.difference_update(attempts)

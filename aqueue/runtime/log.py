@@ -7,12 +7,15 @@ from datetime import datetime
 from typing import Any
 
 from aqueue.model.text import printable
+from aqueue.runtime import tracebacks
 
 logger = logging.getLogger("aqueue")
 
 #: The worker command's shortcut for INFO events, whose `LogRecord` costs more than a short job.
 #: It returns False to have the event logged the usual way.
 take_info: Callable[[str, dict[str, Any]], bool] | None = None
+
+_to_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), default=str).encode
 
 
 def event(level: int, text: str, error: BaseException | None = None, /, **context: Any) -> None:
@@ -26,6 +29,8 @@ def event(level: int, text: str, error: BaseException | None = None, /, **contex
     record = logger.makeRecord(logger.name, level, "", 0, message(text, context), (), exc_info)
     record.event, record.context = text, context
     try:
+        if error is not None and tracebacks.is_plain(logger):
+            record.exc_text = tracebacks.format_error(error).removesuffix("\n")
         logger.handle(record)
     except Exception:  # From a filter. It is shown as a handler's would be, and costs no job.
         logging.Handler().handleError(record)
@@ -47,5 +52,5 @@ def _show(value: Any) -> str:
         return ",".join(map(_show, value))
     elif not isinstance(value, dict):
         return str(value)
-    text = json.dumps(value, ensure_ascii=False, separators=(",", ":"), default=str)
+    text = _to_json(value)
     return text if len(text) <= 4000 else f"{text[:4000]}…"

@@ -16,7 +16,13 @@ from aqueue.runtime.listeners import Listeners
 OnError = Callable[[BaseException], None]
 
 
-def log_outcomes(attempts: Sequence[Attempt]) -> None:
+async def report(listeners: Listeners, attempts: Sequence[Attempt], on_error: OnError) -> None:
+    _log_outcomes(attempts)
+    if listeners.hooks:
+        await _tell_listeners(listeners, attempts, on_error)
+
+
+def _log_outcomes(attempts: Sequence[Attempt]) -> None:
     verbose = log.logger.isEnabledFor(logging.INFO)
     taken_over = False
     for attempt in attempts:
@@ -91,11 +97,9 @@ def tally(attempts: Sequence[Attempt], kind: str) -> MaintenanceReport:
     )
 
 
-async def tell_listeners(
+async def _tell_listeners(
     listeners: Listeners, attempts: Sequence[Attempt], on_error: OnError
 ) -> None:
-    if not listeners.hooks:
-        return
     told = (_tell(listeners, attempt, on_error) for attempt in attempts if not attempt.lost)
     if listeners.any_async:  # Side by side, or one slow hook would set the pace of all jobs.
         await asyncio.gather(*told)

@@ -45,8 +45,7 @@ class Settler:
             with suppress(AqueueError):
                 await self.settle(attempts)
         stored = [attempt for attempt in attempts if attempt.stored]
-        reporting.log_outcomes(stored)
-        await reporting.tell_listeners(self._connection.setup.listeners, stored, errors.append)
+        await reporting.report(self._connection.setup.listeners, stored, errors.append)
         if errors:
             raise errors[0]
 

@@ -79,7 +79,8 @@ class Slots:
                 raise  # The loop is gone, and this is the garbage collector.
             error = raised
         except BaseException as raised:  # Even SystemExit fails this attempt and nothing else.
-            error = raised
+            # Without this frame, which says nothing and would tie the attempt in a cycle.
+            error = raised.with_traceback(raised.__traceback__ and raised.__traceback__.tb_next)
         attempt.cancellable = False
         if began is not None:
             attempt.ran_for = monotonic() - began

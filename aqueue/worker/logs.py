@@ -7,7 +7,6 @@ import os
 import sys
 import threading
 import time
-import traceback
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, TextIO
@@ -16,6 +15,7 @@ import msgspec
 
 from aqueue.model.text import printable
 from aqueue.runtime import log
+from aqueue.runtime.tracebacks import format_error
 
 LEVELS = ("debug", "info", "warning", "error", "critical")
 
@@ -145,8 +145,8 @@ def with_margin(trace: str) -> list[str]:
 
 def _traceback(record: logging.LogRecord) -> str:
     error = record.exc_info[1] if record.exc_info else None
-    lines = [] if error is None else traceback.format_exception(error)
-    return "".join([*lines, record.stack_info or ""]).rstrip("\n")
+    text = record.exc_text or ("" if error is None else format_error(error))
+    return f"{text.rstrip()}\n{record.stack_info or ''}".strip("\n")
 
 
 def _json(fields: Mapping[str, Any]) -> str:

@@ -323,3 +323,18 @@ def test_a_bad_limit_is_refused_at_registration():
     Gauge().job(app, Limit(concurrent=1, name="api"), "first")
     with pytest.raises(ValueError, match="shares its budget"):
         Gauge().job(app, Limit(concurrent=2, name="api"), "second")
+
+
+async def test_a_paused_queues_held_jobs_dont_keep_a_shared_place_from_another_queue(app):
+    limit = Limit(concurrent=1, name="shared")
+    jobs = {
+        queue: app.job(lambda: None, name=queue, queue=queue, limit=limit)
+        for queue in ("low", "mail")
+    }
+    await app.push_many(jobs["low"].prepare() for _ in range(20))
+    urgent = await jobs["mail"].push()
+    holder = await app.claim("low")
+    assert [await app.claim(queue) for queue in jobs] == [None, None]
+    await app.pause("low")
+    await app.complete(holder)
+    assert (await app.claim("mail")).id == urgent.id

@@ -6,8 +6,8 @@ import msgspec
 
 from aqueue.backends.sql.leases import SqlLeases
 from aqueue.backends.sql.statements import LEASED, Change
-from aqueue.db.link import Session, clock
-from aqueue.model.gates import Gate, GateChange, Revise
+from aqueue.db.link import Row, Session, clock
+from aqueue.model.gates import FREE_AT_ONCE, Gate, GateChange, Revise
 
 _LOCK = """
     SELECT gate, holders, state, holding, review_at FROM aqueue_gates
@@ -77,23 +77,32 @@ class SqlGates(SqlLeases):
     async def _free(
         self, session: Session, gates: dict[str, Gate], changes: list[GateChange]
     ) -> int:
-        ids = []
-        for change in changes:
-            if change.free:
-                rows = await session.fetch(
-                    "SELECT id FROM aqueue_jobs WHERE state = 'held' "
-                    f"AND {self.indexes.gate} = :gate "
-                    f"ORDER BY {self.indexes.claim_order} LIMIT :limit FOR UPDATE",
-                    gate=change.key,
-                    limit=change.free + 1,
-                )
-                gates[change.key].holding = len(rows) > change.free
-                ids += [row[0] for row in rows[: change.free]]
+        if not (freeing := [change for change in changes if change.free]):
+            return 0
+        ids, paused = [], {row[0] for row in await session.fetch("SELECT queue FROM aqueue_paused")}
+        for change in freeing:
+            count = change.free
+            rows = await self._held(session, change.key, count + 1)
+            if any(queue in paused for _, queue in rows[:count]):
+                rows = await self._held(session, change.key, count + FREE_AT_ONCE + 1)
+                ends = [end for end, row in enumerate(rows, 1) if row[1] not in paused]
+                count = min([*ends[count - 1 : count], count + FREE_AT_ONCE])
+            gates[change.key].holding = len(rows) > count
+            ids += [row[0] for row in rows[:count]]
         if ids:
             await session.execute(
                 "UPDATE aqueue_jobs SET state = 'ready', gate = NULL WHERE id IN :ids", ids=ids
             )
         return len(ids)
+
+    async def _held(self, session: Session, gate: str, limit: int) -> Sequence[Row]:
+        return await session.fetch(
+            "SELECT id, queue FROM aqueue_jobs "
+            f"WHERE state = 'held' AND {self.indexes.gate} = :gate "
+            f"ORDER BY {self.indexes.claim_order} LIMIT :limit FOR UPDATE",
+            gate=gate,
+            limit=limit,
+        )
 
     async def _save(
         self, session: Session, gates: dict[str, Gate], changes: list[GateChange]

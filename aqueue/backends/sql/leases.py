@@ -16,6 +16,7 @@ from aqueue.backends.sql.statements import (
     Change,
     Ending,
     Indexes,
+    are_alike,
     end_lease,
     ending,
 )
@@ -73,9 +74,12 @@ class SqlLeases(StatefulBackend):
     def announce(self, queues: Iterable[str] | None) -> None:
         """Wake the workers of `queues` (None: all). Called after the commit."""
 
-    async def write(self, work: Work[T]) -> T:
-        """Run one `insert`, or the ending of leases: writes that need no common transaction."""
-        return await self.link.transact(work)
+    async def write(self, work: Work[T], *, alike: bool) -> T:
+        """Run one `insert`, or the ending of leases: writes that need no common transaction.
+
+        `alike` says that the jobs share a plan, or a token and a change.
+        """
+        return await self.link.run(work)
 
     async def lock_first(
         self, session: Session, columns: str, which: str, **values: Any
@@ -103,7 +107,10 @@ class SqlLeases(StatefulBackend):
         if any(job.plan.unique_slot for job in jobs):
             duplicates = await self.link.transact(lambda session: self.insert_unique(session, jobs))
         else:
-            await self.write(lambda session: self.insert(session, jobs, skip_conflicts=repeated))
+            await self.write(
+                lambda session: self.insert(session, jobs, skip_conflicts=repeated),
+                alike=all(job.plan is jobs[0].plan for job in jobs),
+            )
         self.announce({job.plan.queue for job in jobs})
         return duplicates
 
@@ -256,13 +263,14 @@ class SqlLeases(StatefulBackend):
     async def settle(
         self, outcomes: Sequence[Outcome], *, keep_completed: bool, repeated: bool
     ) -> list[Outcome]:
+        kept, dropped = outcomes, []
+        if not keep_completed:
+            kept = [outcome for outcome in outcomes if outcome.status != "completed"]
+            dropped = [outcome for outcome in outcomes if outcome.status == "completed"]
+        endings = sorted(map(ending, kept), key=lambda each: each[0])  # As `renew` locks them.
+
         async def store(session: Session) -> list[Outcome]:
-            kept, lost = outcomes, []
-            if not keep_completed:
-                kept = [outcome for outcome in outcomes if outcome.status != "completed"]
-                completed = [outcome for outcome in outcomes if outcome.status == "completed"]
-                lost = await self._delete(session, completed, repeated)
-            endings = sorted(map(ending, kept), key=lambda each: each[0])  # As `renew` locks them.
+            lost = await self._delete(session, dropped, repeated)
             if endings and await self.end_leases(session, endings) < len(endings):
                 tokens = await self._tokens(session, [each[0] for each in endings])
                 lost += [
@@ -270,7 +278,7 @@ class SqlLeases(StatefulBackend):
                 ]
             return lost
 
-        lost = await self.write(store)
+        lost = await self.write(store, alike=not dropped and are_alike(endings))
         if queues := {each.delivery.queue for each in outcomes if each.status == "pending"}:
             self.announce(queues)
         return lost

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 from aqueue.backends.base import Claimed, ClaimRequest, NotStored
 from aqueue.backends.sql.base import SqlBackend
@@ -17,14 +17,12 @@ from aqueue.backends.sql.statements import (
     Indexes,
     end_lease,
 )
-from aqueue.db.link import Row, Session, Work
+from aqueue.db.link import Row, Session
 from aqueue.db.mysql import MysqlLink, MysqlSession
 from aqueue.db.mysql_sql import PACKET_BYTES, Sql, literal, render
 from aqueue.model.job import Delivery, Job
 from aqueue.support.batcher import chunks
 from aqueue.support.urls import Url
-
-T = TypeVar("T")
 
 # One index serves every state, through the generated columns `lane`, `turn` and `moment`.
 _INDEXES = Indexes(
@@ -85,9 +83,6 @@ class MysqlBackend(SqlBackend):
                 f"sync_binlog is {synced}, so after a crash a replica can lack pushed jobs"
             )
         return risks
-
-    async def write(self, work: Work[T]) -> T:
-        return await self.link.run(work)
 
     async def insert(self, session: Session, jobs: Sequence[Job], *, skip_conflicts: bool) -> None:
         await cast(MysqlSession, session).execute_all(inserts(jobs, skip_conflicts))

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from itertools import accumulate
-from typing import TypeVar
 
 import msgspec
 
@@ -19,18 +18,18 @@ from aqueue.backends.sql.statements import (
     LEASED,
     Change,
     Ending,
+    are_alike,
     by_plan,
     end_lease,
     insert_jobs,
 )
-from aqueue.db.link import Session, Work
+from aqueue.db.link import Session
 from aqueue.db.postgres import PostgresLink
 from aqueue.model.job import Delivery, Job, Plan
 from aqueue.support.urls import Url
 
-T = TypeVar("T")
-
-# Each plan is sent once, with the range of `:ids` and `:args` that follows it.
+# Each plan is sent once, with the range of `:ids` and `:args` that follows it. The ids are one
+# text, because the driver looks at each item of a list, slowly.
 INSERT = f"""
     {insert_jobs(job_id="job.id", args="job.args", plan="plan.")}
     FROM unnest(
@@ -38,8 +37,9 @@ INSERT = f"""
         :delay::float8[], :expires_at::float8[], :expires_in::float8[], :scheduled_for::float8[],
         :unique_slot::text[], :unique_waiting::bool[], :first::int[], :last::int[]
     ) AS plan({", ".join(Plan.__struct_fields__)}, first, last),
+    string_to_array(:ids, ' ') AS ids,
     LATERAL (
-        SELECT unnest((:ids::text[])[plan.first : plan.last]) AS id,
+        SELECT unnest(ids[plan.first : plan.last]) AS id,
             unnest((:args::bytea[])[plan.first : plan.last]) AS args
     ) AS job
 """
@@ -100,13 +100,19 @@ _PROMOTE = f"""
     UPDATE aqueue_jobs SET state = 'ready' FROM due WHERE aqueue_jobs.id = due.id
 """
 
+_CHANGE = """
+    :next_state::text[], :waits::bool[], :delay::float8[], :refund::int[], :next_error::text[],
+    :next_died::bool[], :next_result::bytea[], :next_gate::text[]
+"""
+_END_ALIKE = f"""
+    UPDATE aqueue_jobs SET {end_lease("ending.")}
+    FROM (VALUES ({_CHANGE.replace("[]", "")})) AS ending({", ".join(Change._fields)})
+    WHERE id IN :ids AND token = :token AND {LEASED}
+"""
 _END_LEASES = f"""
     UPDATE aqueue_jobs SET {end_lease("ending.")}
-    FROM unnest(
-        :ids::text[], :tokens::bigint[], :next_state::text[], :waits::bool[], :delay::float8[],
-        :refund::int[], :next_error::text[], :next_died::bool[], :next_result::bytea[],
-        :next_gate::text[]
-    ) AS ending(job_id, job_token, {", ".join(Change._fields)})
+    FROM unnest(:ids::text[], :tokens::bigint[], {_CHANGE})
+        AS ending(job_id, job_token, {", ".join(Change._fields)})
     WHERE id = ending.job_id AND token = ending.job_token AND {LEASED}
 """
 
@@ -134,9 +140,6 @@ class PostgresBackend(SqlBackend):
         )
         return [f"{row[0]} is off, so a crash can lose jobs that were pushed" for row in rows]
 
-    async def write(self, work: Work[T]) -> T:
-        return await self.link.run(work)
-
     def announce(self, queues: Iterable[str] | None) -> None:
         self._wakeups.send(queues)
 
@@ -149,7 +152,7 @@ class PostgresBackend(SqlBackend):
         columns = zip(*map(msgspec.structs.astuple, plans), strict=True)
         await session.execute(
             f"{INSERT} ON CONFLICT DO NOTHING" if skip_conflicts else INSERT,
-            ids=[job.id for group in groups for job in group],
+            ids=" ".join([job.id for group in groups for job in group]),
             args=[job.args for group in groups for job in group],
             first=[end + 1 for end in ends[:-1]],
             last=ends[1:],
@@ -189,5 +192,8 @@ class PostgresBackend(SqlBackend):
 
     async def end_leases(self, session: Session, endings: Sequence[Ending]) -> int:
         ids, tokens, changes = zip(*endings, strict=True)
+        if are_alike(endings):
+            change = changes[0]._asdict()
+            return await session.execute(_END_ALIKE, ids=ids, token=tokens[0], **change)
         columns = dict(zip(Change._fields, zip(*changes, strict=True), strict=True))
         return await session.execute(_END_LEASES, ids=ids, tokens=tokens, **columns)

@@ -1,14 +1,17 @@
 """Jobs in SQLite."""
 
 from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 import msgspec
 
 from aqueue.backends.sql.base import SqlBackend
 from aqueue.backends.sql.statements import by_plan, insert_jobs
-from aqueue.db.link import Session
+from aqueue.db.link import Session, Work
 from aqueue.db.sqlite import SqliteLink
 from aqueue.model.job import Job
+
+T = TypeVar("T")
 
 # One statement for many jobs, because the driver waits for the GIL after each statement that it
 # runs. `:spans` maps each id to where its arguments lie in `:packed`: offset << 32 | length.
@@ -16,12 +19,14 @@ _INSERT = f"""
     {insert_jobs(job_id="key", args="substr(:packed, value >> 32, value & 0xFFFFFFFF)", plan=":")}
     FROM json_each(:spans) WHERE TRUE
 """
-_WATCH_SECONDS = 0.015
 
 
 class SqliteBackend(SqlBackend):
     title = "SQLite"
     link: SqliteLink
+
+    async def write(self, work: Work[T], *, alike: bool) -> T:
+        return await (self.link.write_once if alike else self.link.transact)(work)
 
     async def insert(self, session: Session, jobs: Sequence[Job], *, skip_conflicts: bool) -> None:
         for plan, group in by_plan(jobs):
@@ -37,4 +42,4 @@ class SqliteBackend(SqlBackend):
             )
 
     async def watch(self, queues: Sequence[str], slots: int, wake: Callable[[], None]) -> None:
-        await self.link.watch_commits(_WATCH_SECONDS, wake)
+        await self.link.watch_commits(wake)

@@ -103,6 +103,11 @@ def ending(outcome: Outcome) -> Ending:
     return outcome.delivery.id, outcome.delivery.token, change
 
 
+def are_alike(endings: Sequence[Ending]) -> bool:
+    """Whether they share a token and a change, as the jobs of one claim mostly do."""
+    return len({each[1:] for each in endings}) == 1
+
+
 def end_lease(change: str) -> str:
     """The SET list for a `Change`. `change` goes before each of its field names.
 

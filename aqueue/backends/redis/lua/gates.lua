@@ -3,20 +3,28 @@
 
 local GATES = P .. 'gates'
 
-local function load_gate(name)
-  local packed = call('HGET', GATES, name)
-  return packed and cmsgpack.unpack(packed) or {0, {}, '', 0}
+local function load_gates(names)
+  local gates = hmget(GATES, names)
+  for i = 1, #names do gates[i] = gates[i] and cmsgpack.unpack(gates[i]) or {0, {}, '', 0} end
+  return gates
 end
 
-local function live_holders(gate)
-  local ids, tokens, live = {}, {}, {}
-  for i, holder in ipairs(gate[2]) do ids[i], tokens[holder[1]] = holder[1], holder[2] end
-  for _, run in ipairs((load(ids))) do
-    for _, id in ipairs(run.ids) do
-      if is_held_under(run.state, tokens[id]) then live[#live + 1] = {id, tokens[id]} end
-    end
+local function drop_past_holders(gates)
+  local ids, states = {}, {}
+  for _, gate in ipairs(gates) do
+    for _, holder in ipairs(gate[2]) do ids[#ids + 1] = holder[1] end
   end
-  return live
+  for _, run in ipairs((load(ids))) do
+    for _, id in ipairs(run.ids) do states[id] = run.state end
+  end
+  for _, gate in ipairs(gates) do
+    local live = {}
+    for _, holder in ipairs(gate[2]) do
+      local state = states[holder[1]]
+      if state and is_held_under(state, holder[2]) then live[#live + 1] = holder end
+    end
+    gate[2] = live
+  end
 end
 
 local function is_holding(name)
@@ -24,29 +32,35 @@ local function is_holding(name)
 end
 
 function operations.read_gates(names)
-  local shown = {}
-  for i, name in ipairs(names) do
-    local gate = load_gate(name)
-    shown[i] = {gate[1], live_holders(gate), gate[3], exact(gate[4]), is_holding(name) and 1 or 0}
+  local gates = load_gates(names)
+  drop_past_holders(gates)
+  for i, gate in ipairs(gates) do
+    gate[4], gate[5] = exact(gate[4]), is_holding(names[i]) and 1 or 0
   end
-  return {exact(now), shown}
+  return {exact(now), gates}
 end
 
-local function is_stale(name, version, holders, will_hold)
-  local gate = load_gate(name)
+local function is_stale(gate, name, version, holders, will_hold)
   if gate[1] ~= version then return true end
+  if not will_hold or is_holding(name) then return false end
   -- A holder that left since the read saw nobody to make way for, and won't look again.
-  return will_hold and not is_holding(name) and #live_holders(gate) ~= holders
+  drop_past_holders({gate})
+  return #gate[2] ~= holders
 end
 
 local function free(name, count)
-  local key = P .. 'held:' .. name
-  local members = count > 0 and call('ZRANGE', key, '0', count - 1) or {}
-  for _, run in ipairs(pop(key, members)) do
-    leave(run)
-    enter_pending(run)
+  local key, freed, uncounted = P .. 'held:' .. name, 0, 0
+  while freed < count + math.min(uncounted, STEP) do
+    local members = call('ZRANGE', key, '0', count + uncounted - freed - 1)
+    if #members == 0 then break end
+    freed = freed + #members
+    for _, run in ipairs(pop(key, members)) do
+      uncounted = uncounted + #run.ids * call('SISMEMBER', P .. 'paused', run.state.queue)
+      leave(run)
+      enter_pending(run)
+    end
   end
-  return #members
+  return freed
 end
 
 local function hold(name, claims)
@@ -83,8 +97,10 @@ end
 -- Returns how many jobs were made ready, or -1 if what was `seen` is out of date.
 -- The opaque values are the gates' new states.
 function operations.write_gates(seen, changes, version, history_bounds)
-  for _, gate in ipairs(seen) do
-    if is_stale(unpack(gate)) then return -1 end
+  local names = {}
+  for i, gate in ipairs(seen) do names[i] = gate[1] end
+  for i, gate in ipairs(load_gates(names)) do
+    if is_stale(gate, unpack(seen[i])) then return -1 end
   end
   local freed = 0
   for position, change in ipairs(changes) do
@@ -94,8 +110,8 @@ function operations.write_gates(seen, changes, version, history_bounds)
     if allowed < wanted and is_holding(name) then review_at = now end -- The next review goes on.
     hold(name, claims)
     store_gate(name, version, holders, opaque(position), review_at)
-    commit()
   end
+  commit()
   trim_history(history_bounds, STEP)
   return freed
 end
