@@ -104,8 +104,9 @@ class FailedStore:
 
         async def insert(session: Session) -> None:
             now = await clock(session)
-            rows = [msgspec.structs.asdict(record) | {"failed_at": now} for record in records]
-            await session.execute_many(_INSERT, rows)
+            for record in records:
+                record.failed_at = now
+            await session.execute_many(_INSERT, list(map(msgspec.structs.asdict, records)))
 
         await self.link.transact(insert)
 

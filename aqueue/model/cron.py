@@ -5,7 +5,6 @@ import math
 import time
 from datetime import UTC, datetime, tzinfo
 from datetime import timezone as FixedOffset
-from difflib import get_close_matches
 
 import msgspec
 
@@ -94,6 +93,8 @@ def _find_zone(timezone: str | tzinfo | None) -> tzinfo:
     if (typed := name.lower().replace(" ", "_")) in known:
         return ZoneInfo(known[typed])
     hint = 'use a name such as "Europe/Paris"' if known else "install the tzdata package"
+    from difflib import get_close_matches
+
     for near in get_close_matches(typed[:80], known, 1):
         hint = f"did you mean {known[near]}?"
     raise ValueError(f"unknown time zone {timezone!r:.80}; {hint}")

@@ -39,6 +39,8 @@ def _name_members(group: object) -> str:
 
 def storable(text: str, limit: int) -> str:
     """Escape NUL and lone surrogates, and cut at a character to `limit` bytes of UTF-8."""
+    if len(text) <= limit and text.isascii() and "\0" not in text:
+        return text
     encoded = text[:limit].replace("\0", r"\x00").encode(errors="backslashreplace")
     return encoded[:limit].decode(errors="ignore")
 

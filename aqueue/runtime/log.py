@@ -1,10 +1,12 @@
 """Log events: a fixed text, then its context as key=value."""
 
-import json
 import logging
 from collections.abc import Callable
 from datetime import datetime
+from json.encoder import encode_basestring
 from typing import Any
+
+import msgspec
 
 from aqueue.model.text import printable
 from aqueue.runtime import tracebacks
@@ -15,7 +17,7 @@ logger = logging.getLogger("aqueue")
 #: It returns False to have the event logged the usual way.
 take_info: Callable[[str, dict[str, Any]], bool] | None = None
 
-_to_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), default=str).encode
+_to_json = msgspec.json.Encoder(enc_hook=str).encode
 
 
 def event(level: int, text: str, error: BaseException | None = None, /, **context: Any) -> None:
@@ -46,11 +48,11 @@ def _show(value: Any) -> str:
     if isinstance(value, str):
         if value and " " not in value and '"' not in value and "=" not in value:
             return value
+        text = encode_basestring(value)
+    elif isinstance(value, dict):
+        text = _to_json(value).decode()
     elif isinstance(value, datetime):
         return value.isoformat(timespec="seconds")
-    elif isinstance(value, list):
-        return ",".join(map(_show, value))
-    elif not isinstance(value, dict):
-        return str(value)
-    text = _to_json(value)
+    else:
+        return ",".join(map(_show, value)) if isinstance(value, list) else str(value)
     return text if len(text) <= 4000 else f"{text[:4000]}…"
