@@ -6,9 +6,10 @@ from typing import Any
 
 from aqueue.backends.sql.leases import SqlLeases
 from aqueue.backends.sql.statements import CLAIM_ORDER, IN_TIME, where
-from aqueue.db.link import Session, clock
+from aqueue.db.link import Row, Session, clock
 from aqueue.model.job import FINISHED, Status, StoredJob
 from aqueue.model.records import Stats
+from aqueue.support.batcher import chunks
 
 #: In the order of `StoredJob`'s fields.
 _STORED = """
@@ -23,7 +24,8 @@ _PENDING_STATES = ("ready", "scheduled", "held")
 
 class SqlHistory(SqlLeases):
     async def get(self, ids: Sequence[str]) -> list[StoredJob]:
-        return await self._select("id IN :ids", ids=ids)
+        rows = await self.link.fetch(f"SELECT {_STORED} FROM aqueue_jobs WHERE id IN :ids", ids=ids)
+        return [StoredJob(*row) for row in rows]
 
     async def ready(self, queue: str | None, limit: int) -> list[StoredJob]:
         def first(state: str) -> str:
@@ -39,11 +41,7 @@ class SqlHistory(SqlLeases):
             queue=queue,
             limit=limit,
         )
-        if not rows:
-            return []
-        return await self._select(
-            f"id IN :ids ORDER BY {CLAIM_ORDER}", ids=[row[0] for row in rows]
-        )
+        return await self._in_order(rows)
 
     async def history(
         self, status: Status, queue: str | None, name: str | None, limit: int
@@ -58,15 +56,17 @@ class SqlHistory(SqlLeases):
         else:
             running = status == "in_progress"
             orders = {status: indexes.lease_until if running else indexes.newest_first}
-        jobs: list[StoredJob] = []
+        rows: list[Row] = []
         for state, order in orders.items():
-            jobs += await self._select(
-                f"{self._in_state(state, queue)}{where(name=name)} ORDER BY {order} LIMIT :limit",
+            which = self._in_state(state, queue) + where(name=name)
+            # The ids first: MySQL then reads only its index for the jobs that a filter drops.
+            rows += await self.link.fetch(
+                f"SELECT id FROM aqueue_jobs WHERE {which} ORDER BY {order} LIMIT :limit",
                 queue=queue,
                 name=name,
-                limit=limit - len(jobs),
+                limit=limit - len(rows),
             )
-        return jobs
+        return [job for job in await self._in_order(rows) if job.status == status]
 
     async def counts(self, queues: Sequence[str], *, only: bool) -> dict[str, Stats]:
         return await self._count(queues, only, FINISHED)
@@ -165,6 +165,9 @@ class SqlHistory(SqlLeases):
 
         return await self.link.transact(delete) if limit else 0
 
-    async def _select(self, which: str, **values: Any) -> list[StoredJob]:
-        rows = await self.link.fetch(f"SELECT {_STORED} FROM aqueue_jobs WHERE {which}", **values)
-        return [StoredJob(*row) for row in rows]
+    async def _in_order(self, rows: Sequence[Row]) -> list[StoredJob]:
+        """The jobs whose ids lead `rows`, as far as they still exist."""
+        ids = list(dict.fromkeys(row[0] for row in rows))
+        pages = [await self.get(page) for page in chunks(ids, len)]
+        found = {job.id: job for page in pages for job in page}
+        return [found[job_id] for job_id in ids if job_id in found]

@@ -50,6 +50,7 @@ async def _time_listings(bench):
         "completed history": (lambda: app.history("completed"), 50),
         "failed history": (lambda: app.history("failed"), 50),
         "history of an empty queue": (lambda: app.history("completed", queue="other"), 0),
+        "history by name, no match": (lambda: app.history("completed", name="other"), 0),
         "records": (app.failed.list, 50),
         "records by queue, no match": (lambda: app.failed.list(queue="other"), 0),
         "records by message, no match": (lambda: app.failed.list(message_contains="other"), 0),

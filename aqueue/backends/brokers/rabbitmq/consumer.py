@@ -2,15 +2,14 @@
 
 import asyncio
 import time
+import uuid
 from collections.abc import Callable, Collection
-from functools import partial
 from typing import Any, NamedTuple
 
-from aiormq.abc import DeliveredMessage
-from msgspec import Struct
+from msgspec import Struct, field
 from pamqp.commands import Basic
 
-from aqueue.backends.brokers.rabbitmq import frames
+from aqueue.backends.brokers.rabbitmq import frames, reading
 from aqueue.backends.brokers.rabbitmq.link import Link, Streams
 from aqueue.support.urls import Url
 
@@ -37,13 +36,16 @@ class Subscription(Struct, eq=False):
     held: int = 0
     #: The queue may hold more than the window has let through.
     behind: bool = True
-    consumer_tag: str = ""
+    consumer_tag: str = field(default_factory=lambda: uuid.uuid4().hex)
 
 
 class Consumer(Link):
     def __init__(self, url: Url, streams: Streams) -> None:
         super().__init__(url, streams)
         self._subscriptions: dict[str, Subscription] = {}
+        #: By consumer tag.
+        self._takers: dict[str, tuple[Subscription, Receive]] = {}
+        streams.reader.on_delivery = self._delivered
         self._window = 0
         #: In the order of their tags.
         self._unacked: dict[int, Subscription] = {}
@@ -117,9 +119,9 @@ class Consumer(Link):
         self._window = min(window, _WIDEST_WINDOW)
         subscription = Subscription(queue, self._window)
         await self.ping()
-        arrive = partial(self._arrive, subscription, receive)
-        started = await self.channel.basic_consume(queue, arrive)
-        subscription.consumer_tag = started.consumer_tag or ""
+        tag = subscription.consumer_tag
+        self._takers[tag] = subscription, receive
+        await self.channel.basic_consume(queue, _unused, consumer_tag=tag)
         return subscription
 
     async def _unsubscribe(self, subscriptions: list[Subscription]) -> None:
@@ -141,12 +143,16 @@ class Consumer(Link):
         for each in live:
             await self.channel.basic_cancel(each.consumer_tag)
         await self.ping()
+        for each in subscriptions:
+            self._takers.pop(each.consumer_tag, None)
 
     async def _fetch_one(self, queue: str, receive: Receive) -> bool:
         message = await self.channel.basic_get(queue)
-        if isinstance(message.delivery, Basic.GetEmpty):
+        got: Any = message.delivery
+        if isinstance(got, Basic.GetEmpty):
             return False
-        await self._arrive(self._fetched, receive, message)
+        before = reading.redeliveries(message.header) if got.redelivered else 0
+        self._arrive(self._fetched, receive, got.delivery_tag, before, message.body)
         return True
 
     async def _fetch_many(self, queue: str, count: int, receive: Receive) -> int:
@@ -155,11 +161,13 @@ class Consumer(Link):
             await self._unsubscribe([subscription])
             return subscription.held
 
-    async def _arrive(
-        self, subscription: Subscription, receive: Receive, message: DeliveredMessage
+    def _delivered(self, consumer_tag: str, tag: int, redeliveries: int, body: bytes) -> None:
+        if (taker := self._takers.get(consumer_tag)) is not None:
+            self._arrive(*taker, tag, redeliveries, body)
+
+    def _arrive(
+        self, subscription: Subscription, receive: Receive, tag: int, redeliveries: int, body: bytes
     ) -> None:
-        delivery: Any = message.delivery
-        tag = delivery.delivery_tag
         # A delivery that hasn't been seen yet must not be covered by a later one's acknowledgement.
         for unseen in range(self._last_tag + 1, tag):
             self._unacked[unseen] = self._fetched
@@ -168,10 +176,8 @@ class Consumer(Link):
         subscription.held += 1
         if subscription.held >= subscription.window:
             subscription.behind = True
-        receive(message.body, _redeliveries(message) if delivery.redelivered else 0, Tag(self, tag))
+        receive(body, redeliveries, Tag(self, tag))
 
 
-def _redeliveries(message: DeliveredMessage) -> int:
-    headers = message.header.properties.headers or {}
-    counts = (headers.get("x-delivery-count"), headers.get("x-acquired-count"))
-    return max([1, *(count for count in counts if isinstance(count, int))])
+async def _unused(message: object) -> None:
+    """The driver wants a callback, but `Reader` takes the deliveries before it sees them."""

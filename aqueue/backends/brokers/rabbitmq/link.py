@@ -11,7 +11,7 @@ from typing import Any, Generic, Self, TypeVar, cast
 import aiormq
 from yarl import URL
 
-from aqueue.backends.brokers.rabbitmq.frames import TolerantReader
+from aqueue.backends.brokers.rabbitmq.reading import Reader
 from aqueue.model.errors import (
     AqueueError,
     ConfigurationError,
@@ -50,7 +50,7 @@ def check_url(url: Url) -> None:
 class Streams(aiormq.TransportFactory):
     """Gives the driver a socket that is already open."""
 
-    def __init__(self, reader: TolerantReader, writer: asyncio.StreamWriter) -> None:
+    def __init__(self, reader: Reader, writer: asyncio.StreamWriter) -> None:
         self.reader, self.writer = reader, writer
 
     async def create(
@@ -214,7 +214,7 @@ class PreconditionError(TransientError):
     """Such as other arguments than the queue has, or a delivery that was held for too long."""
 
 
-def _why_turned_away(reader: TolerantReader, url: Url) -> AqueueError | None:
+def _why_turned_away(reader: Reader, url: Url) -> AqueueError | None:
     if reader.speaks_amqp is False:
         return ConfigurationError(
             f"{url} doesn't answer in AMQP 0-9-1: check the port, and whether it needs amqps://"
@@ -250,7 +250,7 @@ async def _open_streams(url: Url) -> Streams:
     hosts = url.hosts or (("localhost", None),)
     reason = ""
     for host, port in hosts:
-        reader = TolerantReader()
+        reader = Reader()
         protocol = asyncio.StreamReaderProtocol(reader)
         try:
             async with asyncio.timeout(url.timeout / len(hosts)):

@@ -38,7 +38,7 @@ CREATE TABLE IF NOT EXISTS aqueue_jobs (
     deadline double AS (
         CASE WHEN lease_until IS NULL AND finished_at IS NULL THEN expires_at END
     ) STORED,
-    INDEX aqueue_jobs_line (state, lane, turn, moment, id, queue, expires_at),
+    INDEX aqueue_jobs_line (state, lane, turn, moment, id, queue, name, expires_at),
     INDEX aqueue_jobs_deadline (deadline)
 ) ENGINE = InnoDB, ROW_FORMAT = DYNAMIC, CHARACTER SET utf8mb4 COLLATE utf8mb4_bin;
 -- The latest job to take each unique slot. A unique index on aqueue_jobs would lock gaps.
