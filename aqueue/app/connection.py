@@ -165,8 +165,10 @@ def _encode(definition: Definition | None, args: Mapping[str, Any] | str) -> byt
             args = msgspec.json.decode(text, type=dict[str, Any])
             if definition is not None:
                 args = definition.codec.decode(text)
-        except (ValueError, RecursionError, msgspec.DecodeError, UndecodableJobError) as error:
-            raise ValueError(f"the arguments must be a JSON object that fits: {error}") from None
+        except UndecodableJobError as error:
+            raise ValueError(str(error)) from None
+        except (ValueError, RecursionError, msgspec.DecodeError) as error:
+            raise ValueError(f"the arguments must be a JSON object: {error}") from None
     if not isinstance(args, Mapping):
         raise TypeError(f"args maps parameter names to values; it can't be {type(args).__name__}")
     return encode_untyped(args) if definition is None else definition.codec.encode((), dict(args))

@@ -125,6 +125,11 @@ class JobQueue(QueueConnection, Generic[State]):
     def job_names(self) -> list[str]:
         return sorted(self._setup.definitions)
 
+    @property
+    def queue_names(self) -> list[str]:
+        """`default`, and every queue that a registered job names."""
+        return self._setup.queues()
+
     def connection(self, name: str | None) -> QueueConnection:
         """A named connection, or with None the bound one."""
         if name is None:

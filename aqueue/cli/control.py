@@ -2,7 +2,6 @@
 
 import sys
 from dataclasses import asdict
-from difflib import get_close_matches
 from typing import Any
 
 import click
@@ -12,6 +11,7 @@ from aqueue.cli import options
 from aqueue.cli.output import counted, note, progress, report
 from aqueue.cli.running import App, with_app
 from aqueue.worker.parameters import NAME, SECONDS
+from aqueue.worker.usage import nearest
 
 
 @click.command()
@@ -44,9 +44,7 @@ async def push(
     if ref.duplicate:
         note("Nothing was pushed: this job already has the unique key.")
     if app.job_names and name not in app.job_names:
-        hint = "".join(
-            f" Did you mean {near}?" for near in get_close_matches(name, app.job_names, 1)
-        )
+        hint = f" Did you mean {near}?" if (near := nearest(name, app.job_names)) else ""
         note(f"Pushed, but this app has no job named {name}.{hint}")
 
 

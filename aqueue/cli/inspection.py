@@ -91,7 +91,10 @@ async def ready(
 @options.as_json
 @with_app
 async def history(app: App, connection: str | None, as_json: bool, **which: Any) -> None:
-    """List the jobs with one status, newest first."""
+    """List the jobs with one status.
+
+    Finished ones come newest first.
+    """
     jobs = await app.connection(connection).history(**which)
     _print_jobs(jobs, as_json, f"No {which['status']} jobs.")
 

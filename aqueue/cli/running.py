@@ -12,6 +12,7 @@ from typing import Any
 import click
 
 from aqueue import AqueueError, JobQueue
+from aqueue.cli import typos
 from aqueue.model.text import describe, printable
 from aqueue.worker import logs, usage
 from aqueue.worker.loading import load_app
@@ -34,8 +35,9 @@ def with_app(action: Action) -> Callable[..., None]:
         with _plain_errors():
             path = usage.chosen_app()
             app = JobQueue() if path is None else load_app(path)
-            with _warnings_shown():
+            with _warnings_shown(), typos.new_files_noted(app):
                 code = asyncio.run(perform(app))
+            typos.note_similar_queues(app, options.get("queues") or [options.get("queue")])
         if code:
             sys.exit(code)
 
@@ -50,11 +52,20 @@ def _plain_errors() -> Iterator[None]:
         raise
     except AqueueError as error:
         raise click.ClickException(printable(str(error))) from None
-    except (ValueError, TypeError) as error:
-        raise click.UsageError(str(error)) from None
-    except Exception as error:  # From the app's own code, such as a listener.
+    except Exception as error:
+        if isinstance(error, ValueError | TypeError) and _is_ours(error):
+            raise click.UsageError(str(error)) from None
         click.echo("\n".join(logs.with_margin(traceback.format_exc())), err=True)
         raise click.ClickException(printable(": ".join(describe(error)))) from None
+
+
+def _is_ours(error: Exception) -> bool:
+    """False if it came from the app's own code, such as a listener, which is no wrong usage."""
+    packages = [
+        str(frame.f_globals.get("__name__")).partition(".")[0]
+        for frame, _ in traceback.walk_tb(error.__traceback__)
+    ]
+    return [name for name in packages if name not in sys.stdlib_module_names][-1] == "aqueue"
 
 
 @contextmanager

@@ -93,6 +93,9 @@ def main(
         probes = None if http_port is None else Probes(worker, http_port, http_host)
     except ValueError as error:
         raise click.UsageError(str(error)) from None
+    for queue in " ".join(queues).replace(",", " ").split():
+        if near := usage.nearest(queue, app.queue_names):
+            log.event(logging.WARNING, "No job names this queue", queue=queue, similar=near)
     process.on_stop_signal(_stopper(worker))
     process.run_and_exit(_serve(worker, probes, lines))
 

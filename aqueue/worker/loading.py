@@ -4,12 +4,14 @@ import sys
 import traceback
 from importlib import import_module
 from pathlib import Path
+from pkgutil import iter_modules
 from types import ModuleType
 from typing import Any
 
 from aqueue.app.queue import JobQueue
 from aqueue.model.errors import ConfigurationError
 from aqueue.model.text import describe
+from aqueue.worker.usage import nearest
 
 
 def load_app(path: str) -> JobQueue[Any]:
@@ -21,11 +23,11 @@ def load_app(path: str) -> JobQueue[Any]:
         # Not repeated, because a URL given by mistake may hold a password.
         raise ConfigurationError("name the app by its module, as in myapp.jobs or myapp.jobs:app")
     module = _import(module_name)
-    apps = {name: each for name, each in vars(module).items() if isinstance(each, JobQueue)}
+    apps = _apps(module)
     if not attribute and len(set(apps.values())) == 1:
         return next(iter(apps.values()))
     attribute = attribute or "app"
-    hint = f"; try {' or '.join(f'{module_name}:{name}' for name in apps)}" if apps else ""
+    hint = _app_hint(module)
     if not hasattr(module, attribute):
         raise ConfigurationError(f"{module_name} has no JobQueue named {attribute}{hint}")
     app = getattr(module, attribute)
@@ -36,6 +38,25 @@ def load_app(path: str) -> JobQueue[Any]:
     return app
 
 
+def _apps(module: ModuleType) -> dict[str, JobQueue[Any]]:
+    return {name: each for name, each in vars(module).items() if isinstance(each, JobQueue)}
+
+
+def _app_hint(module: ModuleType) -> str:
+    if apps := _apps(module):
+        return f"; try {' or '.join(f'{module.__name__}:{name}' for name in apps)}"
+    return "; it is a package, so name the module in it" if hasattr(module, "__path__") else ""
+
+
+def _module_hint(missing: str, folder: str) -> str:
+    parent, dot, typed = missing.rpartition(".")
+    if parent in sys.modules and typed in _apps(sys.modules[parent]):
+        return f"; try {parent}:{typed}"
+    places = getattr(sys.modules.get(parent), "__path__", []) if parent else [folder]
+    near = nearest(typed, (each.name for each in iter_modules(places)))
+    return f"; did you mean {parent}{dot}{near}?" if near else ""
+
+
 def _import(name: str) -> ModuleType:
     here = str(Path.cwd())
     if here not in sys.path:
@@ -44,8 +65,9 @@ def _import(name: str) -> ModuleType:
         return import_module(name)
     except Exception as error:
         if isinstance(error, ModuleNotFoundError) and f"{name}.".startswith(f"{error.name}."):
+            hint = _module_hint(str(error.name), here)
             raise ConfigurationError(
-                f"there is no module named {error.name}, in {here} or installed"
+                f"there is no module named {error.name}, in {here} or installed{hint}"
             ) from None
         exception, message = describe(error)
         raise ConfigurationError(

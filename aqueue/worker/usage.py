@@ -1,8 +1,9 @@
-"""What every command shares: `--app`, and wrong usage told in one line."""
+"""What every command shares: `--app`, wrong usage told in one line, and hints at typos."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from difflib import get_close_matches
 from typing import Any
 
 import click
@@ -53,3 +54,9 @@ app_option = click.option(
 def chosen_app() -> str | None:
     path: str = click.get_current_context().meta.get(_APP, os.environ.get("AQUEUE_APP", ""))
     return path.strip() or None
+
+
+def nearest(typed: str, known: Iterable[str]) -> str | None:
+    """The known name that an unknown one is likely to be a typo of."""
+    names = list(known)
+    return None if typed in names else next(iter(get_close_matches(typed, names, 1, 0.75)), None)

@@ -47,6 +47,9 @@ def test_the_only_queue_of_a_module_is_found_under_any_name(cli):
     ("path", "source", "cause"),
     [
         ("shop.gone", None, "no module named shop.gone"),
+        ("shop.job", None, "did you mean shop.jobs?"),
+        ("shop.jobs.app", None, "try shop.jobs:app"),
+        ("shop", None, "name the module in it"),
         ("nowhere.jobs", None, "no module named nowhere"),
         ("shop.jobs:queue", None, "no JobQueue named queue; try shop.jobs:app"),
         ("shop.jobs:ONCE", None, "is a Retry, not a JobQueue"),
@@ -116,6 +119,35 @@ def test_bad_input_gives_one_line_and_changes_nothing(cli, arguments, code, caus
     typed = arguments.replace("RECORD", record.id).replace("JOB", job_id).split()
     assert cause in cli.error(*typed, code=code)
     assert state() == (1, 1, [], [record.id])
+
+
+@pytest.mark.parametrize(
+    "command", ["pause", "resume", "stats --queue", "failed --queue", "clear --force --queue"]
+)
+def test_a_mistyped_queue_is_pointed_out(cli, command):
+    assert "Did you mean mail?" in cli(*command.split(), "mial").stderr
+    for queue in ("mail", "reports"):
+        assert cli(*command.split(), queue).stderr == ""
+
+
+def test_the_worker_points_out_a_mistyped_queue(cli):
+    log = cli.work("--queue", "default, mial", "--until-empty")
+    [warning] = [line for line in log.splitlines() if "WARNING" in line]
+    assert warning.endswith("No job names this queue queue=mial similar=mail")
+
+
+@pytest.mark.parametrize("variable", ["AQUEUE_URL", "AQUEUE_FAILED_STORE"])
+def test_a_mistyped_file_doesnt_pass_for_an_empty_one(cli, monkeypatch, variable):
+    monkeypatch.setenv(variable, "sqlite:///jbos.db")
+    assert cli("failed").stderr == f"{cli.folder}/jbos.db didn't exist, and was created.\n"
+    assert cli("failed").stderr == ""
+
+
+def test_a_value_error_of_the_apps_own_is_a_failure_and_no_wrong_usage(cli, monkeypatch):
+    monkeypatch.setenv("AQUEUE_URL", "inline://")
+    lines = cli("push", "broken", code=1).stderr.splitlines()
+    assert lines[-1] == "Error: ValueError: it broke"
+    assert any("shop/jobs.py" in line for line in lines)
 
 
 @pytest.mark.parametrize("scheme", ["postgresql", "mysql", "redis", "amqp"])
