@@ -115,7 +115,10 @@ def attach(error: BaseException, secrets: Secrets) -> None:
 
 
 def attached(error: BaseException) -> Secrets:
-    secrets: Secrets = vars(error).get(MARK, NO_SECRETS)
+    """Those of `error`, and of the exceptions that it wraps."""
+    secrets = Secrets()
+    for each in _linked(error):
+        secrets._pieces |= vars(each).get(MARK, NO_SECRETS)._pieces
     return secrets
 
 

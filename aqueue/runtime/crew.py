@@ -1,8 +1,8 @@
 """Holds jobs from claim to stored outcome. A worker keeps one busy; so does `process_jobs`."""
 
 import asyncio
-from collections.abc import Callable, Coroutine, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Coroutine, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from time import monotonic
 from typing import Any
 
@@ -71,6 +71,7 @@ class Crew:
         self._give_ups = Batcher(self._settle)
         self._republishes = Batcher(self._settle)
         self._claiming = 0
+        self._tokens_are_fixed = False
         self._suspects: list[Attempt] = []
         self._waiting_suspect: Attempt | None = None
         self._tasks: set[asyncio.Task[None]] = set()
@@ -105,13 +106,22 @@ class Crew:
 
     @property
     def room(self) -> int:
+        if self._tokens_are_fixed:
+            return 0
         slots = self.slots
         busy = len(slots.running) + self.waiting
         return min(slots.size - busy, slots.size * _HELD_PER_SLOT - len(self.held))
 
-    def tokens(self) -> list[int]:
-        """Those of the jobs that are held, or are on their way here."""
-        return list({self._claiming, *(each.delivery.token for each in self.held if not each.lost)})
+    @contextmanager
+    def fixed_tokens(self) -> Iterator[list[int]]:
+        """Those of the jobs that are held or on their way here. Inside, there is no room to add."""
+        self._tokens_are_fixed = True
+        try:
+            held = {each.delivery.token for each in self.held if not each.lost}
+            yield list({self._claiming, *held})
+        finally:
+            self._tokens_are_fixed = False
+            self.changed.set()
 
     async def claim(self, queues: Sequence[str], limit: int, *, certain: bool) -> Claimed:
         connection = self._connection

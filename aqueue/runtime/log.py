@@ -31,7 +31,7 @@ def event(level: int, text: str, error: BaseException | None = None, /, **contex
     record = logger.makeRecord(logger.name, level, "", 0, message(text, context), (), exc_info)
     record.event, record.context = text, context
     try:
-        if error is not None and tracebacks.is_plain(logger):
+        if error is not None and record.exc_info is exc_info and tracebacks.is_plain(logger):
             record.exc_text = tracebacks.format_error(error).removesuffix("\n")
         logger.handle(record)
     except Exception:  # From a filter. It is shown as a handler's would be, and costs no job.

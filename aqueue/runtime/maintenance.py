@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 
 from aqueue.model.ids import new_token
 from aqueue.model.job import FINISHED, Delivery, Status
@@ -23,7 +24,7 @@ class Maintenance:
         self,
         resources: Resources,
         connection: Connection,
-        own_tokens: Callable[[], Sequence[int]] = tuple,
+        own_tokens: Callable[[], AbstractContextManager[Sequence[int]]] = lambda: nullcontext(()),
     ) -> None:
         """A worker never reclaims from itself: jobs under `own_tokens()` are left alone."""
         self._resources = resources
@@ -40,9 +41,12 @@ class Maintenance:
             await connection.open()  # So that success means that it was reached.
             return MaintenanceReport()  # A broker does its own recovering.
         self._resources.store()  # Nothing is taken over unless it can be recorded.
-        abandoned = await connection.persist(
-            lambda _: backend.take_abandoned(BATCH, setup.lease, new_token(), self._own_tokens())
-        )
+
+        async def take(_: bool) -> list[Delivery]:
+            with self._own_tokens() as spare:
+                return await backend.take_abandoned(BATCH, setup.lease, new_token(), spare)
+
+        abandoned = await connection.persist(take)
         self.has_more = len(abandoned) == BATCH
         report = await self._settle(abandoned, "abandoned")
         while not stopping() and (

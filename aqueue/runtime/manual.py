@@ -1,11 +1,11 @@
 """For programs with a loop of their own: process a few jobs, or claim and settle by hand."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
-from aqueue.backends.base import ClaimRequest
+from aqueue.backends.base import Claimed, ClaimRequest
 from aqueue.model.codec import load_args
 from aqueue.model.errors import AqueueError, UndecodableJobError, UnknownJobError
 from aqueue.model.ids import new_token
@@ -57,12 +57,12 @@ class Manual:
                 while crew.slots.started < limit and crew.error is None:
                     # A claim that is dropped halfway strands its job, with an attempt spent.
                     claiming = asyncio.create_task(crew.claim(tuple(queues), 1, certain=True))
-                    claimed = await finish(claiming, on_cancel=crew.interrupt_all)
-                    if not claimed.deliveries:
+                    await _outwait(claiming, on_cancel=crew.interrupt_all)
+                    if not (deliveries := claiming.result().deliveries):
                         if await self._open_former_gates(queues):
                             continue
                         break
-                    take_turns(queues, {claimed.deliveries[0].queue})
+                    take_turns(queues, {deliveries[0].queue})
                     await crew.wait_until_idle()
             finally:
                 await finish(asyncio.create_task(crew.close()), on_cancel=lambda: None)
@@ -123,11 +123,12 @@ class Manual:
         connection = self._connection
         asking = asyncio.create_task(request_jobs(connection, request))
         try:
-            return connection.attempts((await finish(asking, on_cancel=lambda: None)).deliveries)
+            await _outwait(asking, on_cancel=lambda: None)
         except asyncio.CancelledError:
-            if not asking.cancelled():
+            if not asking.cancelled() and asking.exception() is None:
                 await self._hand_back(connection.attempts(asking.result().deliveries))
             raise
+        return connection.attempts(asking.result().deliveries)
 
     async def _hand_back(self, attempts: Sequence[Attempt]) -> None:
         for attempt in attempts:
@@ -154,6 +155,11 @@ class Manual:
         except (AqueueError, asyncio.CancelledError):
             await self._hand_back([attempt])
             raise
+
+
+async def _outwait(claiming: "asyncio.Task[Claimed]", on_cancel: Callable[[], None]) -> None:
+    """Its error never takes a cancel's place, or a loop that rides out errors couldn't be ended."""
+    await finish(asyncio.gather(claiming, return_exceptions=True), on_cancel)
 
 
 def take_turns(queues: list[str], served: set[str]) -> None:

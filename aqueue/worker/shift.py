@@ -189,7 +189,7 @@ class Shift:
 
     async def _maintain(self, crew: Crew) -> None:
         interval = self._terms.maintenance_interval
-        maintenance = Maintenance(self._resources, self.connection, crew.tokens)
+        maintenance = Maintenance(self._resources, self.connection, crew.fixed_tokens)
         while interval is not None and not self._winding_down.is_set():
             self._unsettled.add("maintenance")
             began, pause = monotonic(), interval

@@ -6,6 +6,7 @@ from dataclasses import astuple
 import pytest
 
 from aqueue import Retry, Worker, current_job
+from aqueue.backends.sql.leases import SqlLeases
 from aqueue.runtime import leases
 from tests.harness import ONCE, Recorder, at_once, drain, events, until
 from tests.servers import BROKERS, STATEFUL
@@ -159,6 +160,32 @@ async def test_a_worker_never_reclaims_from_itself(make_app, renewals):
         return "done"
 
     async with Worker(app, maintenance_interval=0.02):
+        assert await (await slow.push()).result(60) == "done"
+
+
+@pytest.mark.backends("sqlite")
+async def test_slow_maintenance_spares_a_job_that_its_worker_claims_meanwhile(
+    make_app, renewals, monkeypatch
+):
+    app, take = make_app(lease=0.01), SqlLeases.take_abandoned
+    taking, taken = asyncio.Event(), asyncio.Event()
+
+    async def take_late(*arguments):
+        taking.set()
+        await asyncio.sleep(0.3)
+        abandoned = await take(*arguments)
+        taken.set()
+        return abandoned
+
+    @app.job(retry=ONCE)
+    async def slow() -> str:
+        await taken.wait()
+        return "done"
+
+    monkeypatch.setattr(SqlLeases, "take_abandoned", take_late)
+    async with Worker(app):
+        await taking.wait()
+        await asyncio.sleep(0.05)  # Past the claim that a worker starts with.
         assert await (await slow.push()).result(60) == "done"
 
 

@@ -5,6 +5,7 @@ from uuid import UUID
 import pytest
 
 from aqueue import Listener
+from aqueue.model.job import Outcome
 from tests.conformance.test_maintenance import abandon
 from tests.harness import ONCE, Recorder, at_once, events, until
 from tests.servers import STATEFUL
@@ -95,6 +96,23 @@ async def test_a_stale_token_changes_nothing(make_app, caplog, delete_on_success
     assert events(caplog, "Job ownership lost before completion")[0].context == {"id": stale[0].id}
     assert events(caplog, "Job ownership lost before failure")[0].context == {"id": stale[1].id}
     assert [await app.complete(claim) for claim in fresh] == [True] * 3
+
+
+@stateful
+async def test_a_stale_token_changes_nothing_in_a_batch_of_unlike_outcomes(make_app):
+    app = make_app()
+    refs = [await app.push("job", retry=at_once(3)) for _ in range(2)]
+    stale, _ = await abandon(make_app, 2)
+    await app.maintain()
+    fresh = {claim.id: claim for claim in [await app.claim() for _ in refs]}
+    del fresh[stale.id]
+    (owned,) = fresh.values()
+
+    outcomes = [Outcome(claim._attempt.delivery, "completed") for claim in (stale, owned)]
+    backend = app._loops.get().connection(None).backend
+    assert await backend.settle(outcomes, keep_completed=True, repeated=False) == outcomes[:1]
+    statuses = [(await app.get(claim.id)).status for claim in (stale, owned)]
+    assert statuses == ["in_progress", "completed"]
 
 
 @stateful

@@ -1,7 +1,11 @@
 """Real worker processes, and real kills."""
 
 import asyncio
+import os
 import random
+import sys
+
+import pytest
 
 from aqueue import Retry
 from tests.harness import ONCE, at_once, refusing_store, until
@@ -81,3 +85,37 @@ async def test_a_job_that_kills_its_process_is_recorded_and_its_neighbours_compl
         (poison.id, "Worker lease expired")
     ]
     assert fleet.count("done").keys() == set(range(20))
+
+
+SECRETIVE_JOBS = """
+import asyncio
+from contextlib import asynccontextmanager
+
+from aqueue import JobQueue, Listener, Sensitive
+
+class Faulty(Listener):
+    def on_failed(self, job, error, permanent):
+        raise LookupError(f"could not report {error}")
+
+@asynccontextmanager
+async def lifespan():
+    async with asyncio.TaskGroup():
+        yield
+
+app = JobQueue(listeners=[Faulty()], lifespan=lifespan)
+
+@app.job
+async def login(password: Sensitive[str]):
+    raise ValueError(password)
+"""
+
+
+@pytest.mark.backends("sqlite")
+async def test_a_listeners_error_is_masked_also_when_the_lifespan_wraps_it(app, fleet, tmp_path):
+    (tmp_path / "secretive.py").write_text(SECRETIVE_JOBS)
+    await app.push("login", {"password": "opensesame"})
+    path = os.pathsep.join([str(tmp_path), *sys.path])
+    worker = fleet.start("--log-level", "debug", module="secretive", PYTHONPATH=path)
+    assert await fleet.exit_code(worker) == 1
+    assert "opensesame" not in fleet.log(worker)
+    assert "could not report [redacted]" in fleet.log(worker).splitlines()[-1]

@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager
 
 import pytest
 
-from aqueue import Listener, Worker
+from aqueue import Listener, UnavailableError, Worker
 from aqueue.backends.sql.leases import SqlLeases
 from aqueue.runtime import slots
 from tests.harness import ONCE, drain, until
@@ -111,6 +111,18 @@ async def test_a_call_that_is_cancelled_as_it_claims_hands_the_job_back(app, mon
     assert await ends(task) and task.cancelled()
     job = await app.get(ref.id)
     assert (job.status, job.attempts) == ("pending", 0)
+
+
+@pytest.mark.parametrize("call", ["process_next", "claim"])
+async def test_a_claim_that_fails_does_not_swallow_a_cancel(app, monkeypatch, call):
+    async def cancel_and_fail(self, request):
+        task.cancel()
+        await asyncio.sleep(0.01)
+        raise UnavailableError("the server is away")
+
+    monkeypatch.setattr(SqlLeases, "claim", cancel_and_fail)
+    task = asyncio.create_task(getattr(app, call)())
+    assert await ends(task) and task.cancelled()
 
 
 async def test_cancelling_process_next_hands_back_its_running_job(app):

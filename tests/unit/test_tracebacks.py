@@ -98,3 +98,16 @@ def test_a_formatter_or_filter_still_decides_on_the_traceback(monkeypatch, custo
     log.event(logging.ERROR, "Failed", error := caught(plain, "details"))
     ending = {None: "".join(traceback.format_exception(error)), "formatter": "left out\n"}
     assert stream.getvalue() == f"Failed\n{ending.get(custom, '')}"
+
+
+def test_a_record_factory_still_decides_on_the_traceback(monkeypatch):
+    def without_traceback(*arguments):
+        drop_traceback(record := logging.LogRecord(*arguments))
+        return record
+
+    handler = logging.StreamHandler(stream := io.StringIO())
+    monkeypatch.setattr(log.logger, "handlers", [handler])
+    monkeypatch.setattr(log.logger, "propagate", False)
+    monkeypatch.setattr(logging, "_logRecordFactory", without_traceback)
+    log.event(logging.ERROR, "Failed", caught(plain, "details"))
+    assert stream.getvalue() == "Failed\n"

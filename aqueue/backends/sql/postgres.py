@@ -95,10 +95,8 @@ _CLAIM_FROM_BOOKMARK = _claim(
     "priority < mark_priority",
 )
 
-_PROMOTE = f"""
-    WITH due AS MATERIALIZED ({DUE})
-    UPDATE aqueue_jobs SET state = 'ready' FROM due WHERE aqueue_jobs.id = due.id
-"""
+# An array and not a join, which behind a pooler can be planned as a read of the whole table.
+_PROMOTE = f"UPDATE aqueue_jobs SET state = 'ready' WHERE id = ANY(ARRAY({DUE}))"
 
 _CHANGE = """
     :next_state::text[], :waits::bool[], :delay::float8[], :refund::int[], :next_error::text[],
