@@ -18,6 +18,7 @@ T = TypeVar("T")
 _OWN_OPTIONS = COMMON_OPTIONS | {"pool_size", "direct_url"}
 # libpq options that asyncpg would send as server settings, which the server would refuse.
 _LIBPQ_ONLY = ("connect_timeout", "channel_binding", "keepalives", "gssencmode", "pgbouncer")
+_FILES = ("sslrootcert", "sslcert", "sslkey", "sslcrl")
 _SCHEMA_LOCK = int.from_bytes(b"aqueue")
 
 # A queue's table swings between empty and huge faster than its statistics follow, and a plan made
@@ -129,6 +130,14 @@ class PostgresLink(Link):
                 statement_cache_size=256 if cached else 0,
                 max_cached_statement_lifetime=0,
             )
+        except (FileNotFoundError, PermissionError) as error:
+            files = [
+                f"{name}={self.url.options[name]}" for name in _FILES if name in self.url.options
+            ]
+            problem = f"can't connect to {self.url}: {error}"
+            if files:
+                raise ConfigurationError(f"{problem}; check {', '.join(files)}") from None
+            raise UnavailableError(problem) from None  # The server's socket.
         except (OSError, asyncpg.TargetServerAttributeNotMatched) as error:
             raise UnavailableError(f"can't connect to {self.url}: {error}") from None
         except (asyncpg.PostgresError, ValueError) as error:

@@ -111,7 +111,7 @@ class SqliteSession:
     def _open(self) -> sqlite3.Connection:
         if self._connection is None:
             connection = sqlite3.connect(
-                self._url.path, _BUSY_SECONDS, isolation_level=None, check_same_thread=False
+                self._url.path, timeout=_BUSY_SECONDS, isolation_level=None, check_same_thread=False
             )
             try:
                 connection.execute("PRAGMA journal_mode = WAL").fetchall()

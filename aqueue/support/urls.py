@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from collections.abc import Collection
 from dataclasses import dataclass
 from urllib.parse import parse_qsl, unquote, urlsplit
@@ -29,6 +30,7 @@ SQL_KINDS = ("sqlite", "postgres", "mysql")
 #: The options that every backend takes.
 COMMON_OPTIONS = frozenset({"poll_interval", "timeout"})
 _LONGEST_URL = 8192
+_AUTHORITY = re.compile(r"//([^/?#]*@)?([^/?#]*)(.*)")
 
 
 @dataclass(frozen=True, repr=False)
@@ -102,10 +104,12 @@ def parse_url(text: str, setting: str = "the URL") -> Url:
 
 
 def _split(kind: str, scheme: str, variant: str, rest: str) -> Url:
-    parts = urlsplit(rest, allow_fragments=kind != "sqlite")
+    # urlsplit knows of one host only, so it gets the list's hosts one at a time.
+    login, hosts, tail = _AUTHORITY.fullmatch(rest).groups("")  # type: ignore[union-attr]
+    parts = urlsplit(f"//{login}{tail}", allow_fragments=kind != "sqlite")
     if kind != "sqlite" and (parts.fragment or "@" in parts.path + parts.query):
         raise ValueError  # Part of a password would be taken for a host, and shown.
-    addresses = [urlsplit(f"//{host}") for host in parts.netloc.rpartition("@")[2].split(",")]
+    addresses = [urlsplit(f"//{host}") for host in hosts.split(",")]
     path = unquote(parts.path.removeprefix("/"))
     if kind == "sqlite" and path not in ("", ":memory:"):
         path = os.path.abspath(os.path.expanduser(path))  # noqa: PTH100, PTH111

@@ -103,3 +103,9 @@ async def test_concurrent_pushes_with_wrong_settings_try_to_log_in_once(url, mon
     errors = await asyncio.gather(*(app.push("job") for _ in range(20)), return_exceptions=True)
     await app.close()
     assert ({type(error) for error in errors}, len(logins)) == ({ConfigurationError}, 1)
+
+
+async def test_a_missing_tls_file_is_named(make_app, url):
+    app = make_app(with_options(url, sslmode="verify-full", sslrootcert="absent.pem"))
+    with pytest.raises(ConfigurationError, match=r"sslrootcert=absent\.pem"):
+        await app.stats()

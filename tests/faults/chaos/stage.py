@@ -158,8 +158,9 @@ class Stage:
     async def pace_pushers(self):
         """Keep moto's queues short, until cancelled."""
         while self.backend.kind == "sqs":
-            pushed, stats = self.ledger.counts["pushed"], await self.mix.app.stats()
-            self._fits = pushed + MOTO_BACKLOG - stats.pending - stats.in_progress
+            pushed, queues = self.ledger.counts["pushed"], await self.mix.app.backlog()
+            held = sum(stats.pending + stats.in_progress for stats in queues.values())
+            self._fits = pushed + MOTO_BACKLOG - held
             self.allow(self._allowed)
             await asyncio.sleep(0.2)
 
