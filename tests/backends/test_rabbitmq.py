@@ -207,7 +207,7 @@ async def test_a_full_queue_refuses_pushes_and_retries_and_loses_nothing(rig):
     async with rig.amqp() as channel:
         await channel.declare_queue(rig.prefix + "default", durable=True, arguments=limited)
     broker = await rig.broker(timeout=2)
-    [note] = await broker.prepare(["default"])
+    [note] = about_queues(await broker.prepare(["default"]))
     assert "other arguments" in note
     await push(broker, job(0))
     [held] = await claim(broker)
@@ -346,7 +346,7 @@ async def test_the_documented_privileges_are_enough(own_node, own_rig):
         """
     )
     broker = await own_rig.broker(url=own_rig.url.replace("guest:guest", "app:p%40ss%2Fword"))
-    assert await broker.prepare(["default"]) == []
+    assert about_queues(await broker.prepare(["default"])) == []
     assert await push(broker, job(delay=0.1)) == {}
     assert await settle(broker, await claim_some(broker), "pending") == []
     [refusal] = (await push(broker, job(0, "other"))).values()
@@ -403,3 +403,15 @@ async def test_ready_and_delayed_jobs_survive_a_crash_of_the_server(own_node, ow
 
 async def _pending_is(broker, count):
     return (await broker.counts(["default"], only=True))["default"].pending == count
+
+
+def about_queues(notes):
+    return [note for note in notes if not note.startswith("RabbitMQ ")]
+
+
+@pytest.mark.parametrize(("version", "is_risky"), [("3.10.8", 1), ("4.1.0", 1), ("4.1.1", 0)])
+async def test_a_server_whose_restart_can_drop_a_job_is_reported(rig, version, is_risky):
+    broker = await rig.broker()
+    (await broker._consumer.get()).connection.server_properties["version"] = version
+    notes = await broker.prepare([])
+    assert [note.split(" can drop")[0] for note in notes] == [f"RabbitMQ {version}"] * is_risky

@@ -63,6 +63,8 @@ class RabbitMQ(Server):
         inherited = {k: v for k, v in os.environ.items() if not k.startswith(("RABBITMQ", "ERL"))}
         loopback = "-start_epmd false -kernel inet_dist_use_interface {127,0,0,1}"
         frugal = "+S 2:2 +SDcpu 1:1 +sbwt none +sbwtdcpu none +sbwtdio none"
+        # A delayed message that is due as the node starts waits this long; 3 minutes by default.
+        prompt = "-rabbit dead_letter_worker_publisher_confirm_timeout 10000"
         return inherited | {
             "HOME": str(self.directory),
             "ERL_EPMD_ADDRESS": HOST,
@@ -76,7 +78,7 @@ class RabbitMQ(Server):
             "RABBITMQ_MNESIA_BASE": str(self.directory / "data"),
             "RABBITMQ_LOG_BASE": str(self.directory),
             "RABBITMQ_LOGS": "-",
-            "RABBITMQ_SERVER_ADDITIONAL_ERL_ARGS": f"{loopback} {frugal}",
+            "RABBITMQ_SERVER_ADDITIONAL_ERL_ARGS": f"{loopback} {frugal} {prompt}",
             "RABBITMQ_CTL_ERL_ARGS": f"{loopback} {frugal}",
         }
 

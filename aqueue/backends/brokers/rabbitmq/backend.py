@@ -34,6 +34,8 @@ from aqueue.model.records import Stats
 from aqueue.support.urls import Url
 
 _SIZE_LIMIT = re.compile(r"larger than (?:configured )?max size ([0-9]+)")
+#: Before it, a queue that replays its log can apply an acknowledgement to another message.
+_REPLAYS_FAITHFULLY = (4, 1, 1)
 
 
 class RabbitBackend(ClaimingBroker):
@@ -80,6 +82,11 @@ class RabbitBackend(ClaimingBroker):
 
     async def prepare(self, queues: Sequence[str]) -> list[str]:
         link, notes = await self._consumer.get(), []
+        if link.version < _REPLAYS_FAITHFULLY:
+            notes.append(
+                f"RabbitMQ {'.'.join(map(str, link.version))} can drop a job that was delivered but "
+                "not finished when the server restarts; upgrade to 4.1.1 or newer"
+            )
         for queue in queues:
             name = self.prefix + queue
             if difference := await layout.declare(link, name, 0.0, create=self.create):

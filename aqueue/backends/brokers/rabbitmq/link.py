@@ -112,7 +112,7 @@ class Link:
     @property
     def version(self) -> tuple[int, ...]:
         text = str(self.connection.server_properties.get("version", ""))
-        return tuple(map(int, re.findall("[0-9]+", text)[:2]))
+        return tuple(map(int, re.findall("[0-9]+", text)[:3]))
 
     def abort(self) -> None:
         if self.is_open:
