@@ -84,8 +84,8 @@ class RabbitBackend(ClaimingBroker):
         link, notes = await self._consumer.get(), []
         if link.version < _REPLAYS_FAITHFULLY:
             notes.append(
-                f"RabbitMQ {'.'.join(map(str, link.version))} can drop a job that was delivered but "
-                "not finished when the server restarts; upgrade to 4.1.1 or newer"
+                f"RabbitMQ {'.'.join(map(str, link.version))} can drop a job that was delivered "
+                "but not finished when the server restarts; upgrade to 4.1.1 or newer"
             )
         for queue in queues:
             name = self.prefix + queue
