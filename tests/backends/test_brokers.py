@@ -337,8 +337,12 @@ async def test_claims_fail_while_the_link_is_down_and_then_recover(rig, proxy):
     woken = asyncio.Event()
     task = asyncio.create_task(broker.watch(["default"], 5, woken.set))
     await woken.wait()
-    await push(broker, job(4))
-    assert numbers(await claim_some(broker, certain=False)) == [4]
+
+    async def push_and_claim():  # On SQS, the poll that was cut off may still be given the first.
+        await push(broker, job(4))
+        return await claim(broker, certain=False)
+
+    assert set(numbers(await eventually(push_and_claim))) == {4}
     task.cancel()
 
 
