@@ -389,8 +389,7 @@ async def test_a_memory_alarm_stops_pushes_but_not_acknowledgements(own_node, ow
 async def test_ready_and_delayed_jobs_survive_a_crash_of_the_server(own_node, own_rig):
     broker = await own_rig.broker()
     await push(broker, job(2, delay=30 * 86400))
-    # The server takes up to half a second to save the name of a new queue.
-    own_node.evaluate("[dets:sync(Table) || Table <- dets:all()], ok")
+    own_node.save_queue_names()
     await push(broker, job(0), job(1, delay=5))
     await asyncio.to_thread(own_node.kill)
     await asyncio.to_thread(own_node.start)

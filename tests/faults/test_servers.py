@@ -69,6 +69,8 @@ async def test_every_acknowledged_push_runs_through_three_restarts(
             pusher = asyncio.create_task(push_steadily())
             for stop in (server.kill, server.stop, server.kill):
                 await work_flows()
+                if kind == "rabbitmq":
+                    await asyncio.to_thread(server.save_queue_names)
                 await asyncio.to_thread(stop)
                 await until(lambda: not worker.healthy)
                 await asyncio.to_thread(server.start)

@@ -53,6 +53,10 @@ class RabbitMQ(Server):
             raise RuntimeError(f"RabbitMQ answered {answer}")
         return answer.strip().removeprefix("{ok, ").removesuffix("}")
 
+    def save_queue_names(self):
+        """The server takes up to half a second to save the name of a new queue."""
+        self.evaluate("[dets:sync(Table) || Table <- dets:all()], ok")
+
     def version(self):
         return "RabbitMQ " + self.evaluate("rabbit_misc:version()").strip('"')
 
